@@ -74,6 +74,7 @@ struct BatchCost {
 
 // Something brief for a thread to do instead of waiting.
 using Errand = std::function<void()>;
+inline void NoErrand() {}
 
 // What one batch in flight needs: staging buffers and a place in the device's queue. Batches on
 // different lanes overlap.
@@ -83,15 +84,9 @@ class Lane {
 
   // Computes any batch, of any mix of weights and types, and returns when the results are written.
   // Products with the same matrix share its reads. A product's bits do not depend on the others.
-  // An error means that the device has failed for good.
-  virtual absl::StatusOr<BatchCost> Run(std::span<const Product> batch) = 0;
-
-  // Like Run. A batch that succeeds also calls `errand` once: if it can, while the device works.
-  virtual absl::StatusOr<BatchCost> RunWithErrand(std::span<const Product> batch,
-                                                  const Errand& errand) {
-    errand();
-    return Run(batch);
-  }
+  // A batch that succeeds calls `errand` once: if it can, while the device works. An error means
+  // that the device has failed for good.
+  virtual absl::StatusOr<BatchCost> Run(std::span<const Product> batch, const Errand& errand) = 0;
 };
 
 struct BackendInfo {

@@ -58,7 +58,8 @@ class CpuLane final : public Lane {
   CpuLane(const TileKernels& kernels, ThreadPool& pool)
       : kernels_(kernels), pool_(pool), integer_blocks_(kWarmBlocks), float_blocks_(kWarmBlocks) {}
 
-  absl::StatusOr<BatchCost> Run(std::span<const Product> batch) override {
+  absl::StatusOr<BatchCost> Run(std::span<const Product> batch, const Errand& errand) override {
+    errand();
     cost_ = {};
     for (const std::span<const uint32_t> indices : GroupByMatrix(batch, order_)) {
       for (const bool is_nvfp4 : {true, false}) {

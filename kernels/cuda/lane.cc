@@ -7,8 +7,7 @@
 
 namespace gemvd::cuda {
 
-absl::StatusOr<BatchCost> CudaLane::RunWithErrand(std::span<const Product> batch,
-                                                  const Errand& errand) {
+absl::StatusOr<BatchCost> CudaLane::Run(std::span<const Product> batch, const Errand& errand) {
   cost_ = {};
   if (top_rows_.size() < batch.size()) top_rows_.resize(batch.size());
   columns_.resize(batch.size());
@@ -60,7 +59,7 @@ absl::Status CudaLane::AddRows(Work work, std::span<const Column> columns) {
   const uint32_t m = work.weight->shape().m;
   for (; work.first_row < m; work.first_row += work.rows) {
     work.rows = m - work.first_row;
-    if (!trip_->HasRoom(work, columns)) RETURN_IF_ERROR(Flush());
+    if (!trip_->HasRoom(work, columns)) RETURN_IF_ERROR(Flush(NoErrand));
     while (!trip_->HasRoom(work, columns)) work.rows = RoundUp(work.rows / 2, kTileRows);
     trip_->Add(work, columns);
   }

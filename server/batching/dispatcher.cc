@@ -53,7 +53,7 @@ Dispatcher::Dispatcher(const BackendInfo& info, std::vector<Slot> slots, Metrics
   start("gemvd-timer", &Dispatcher::KeepTime);
 }
 
-absl::Status Dispatcher::Accept(Job& job, const Errand* inline_errand) {
+absl::Status Dispatcher::Accept(Job& job, Runner preferred, const Errand& errand) {
   if (!std::ranges::is_sorted(job.products, {}, &Product::matrix)) {
     std::ranges::sort(job.products, {}, &Product::matrix);
   }
@@ -64,9 +64,9 @@ absl::Status Dispatcher::Accept(Job& job, const Errand* inline_errand) {
   const bool alone = queue_.depth() == 0 && free_slots_.size() == slots_.size();
   inline_policy_.NoteArrival(alone && !job.reservation.overlapped());
   queue_.Push(job, Clock::now());
-  if (inline_errand != nullptr && inline_policy_.Allows(matrix_bytes, job.products.size()) &&
+  if (preferred == Runner::kSubmitter && inline_policy_.Allows(matrix_bytes, job.products.size()) &&
       CanLaunch()) {
-    RunBatch(lock, inline_errand);
+    RunBatch(lock, Runner::kSubmitter, errand);
   }
   UnlockAndWake(lock);
   return absl::OkStatus();
@@ -111,7 +111,7 @@ void Dispatcher::ServeLanes() {
   Lock lock(mutex_);
   while (!stopping_) {
     if (CanLaunch()) {
-      RunBatch(lock, /*inline_errand=*/nullptr);
+      RunBatch(lock, Runner::kLane, NoErrand);
       continue;
     }
     ++sleeping_lanes_;
@@ -155,8 +155,7 @@ void Dispatcher::Watch(Lock& lock) {
   }
 }
 
-void Dispatcher::RunBatch(Lock& lock, const Errand* inline_errand) {
-  const bool is_inline = inline_errand != nullptr;
+void Dispatcher::RunBatch(Lock& lock, Runner runner, const Errand& errand) {
   const Clock::time_point start = Clock::now();
   if (queue_.next_deadline() <= start) {
     BatchQueue::Finished expired;
@@ -171,16 +170,14 @@ void Dispatcher::RunBatch(Lock& lock, const Errand* inline_errand) {
   queue_.Take(slot.batch);
   UnlockAndWake(lock);
 
-  const absl::StatusOr<BatchCost> cost =
-      is_inline ? slot.lane->RunWithErrand(slot.batch.products, *inline_errand)
-                : slot.lane->Run(slot.batch.products);
+  const absl::StatusOr<BatchCost> cost = slot.lane->Run(slot.batch.products, errand);
   const Clock::time_point end = Clock::now();
   if (cost.ok()) Record(slot.batch, *cost, start, end);
 
   lock.lock();
   slot.running = false;
   if (cost.ok()) {
-    inline_policy_.NoteBatch(slot.batch.weight_bytes, end - start, is_inline);
+    inline_policy_.NoteBatch(slot.batch.weight_bytes, end - start, runner == Runner::kSubmitter);
   } else {
     Latch(lock, cost.status());
   }

@@ -51,11 +51,13 @@ class Dispatcher {
 
   // Queues a job, which may finish before this returns. UNAVAILABLE, and the job never finishes,
   // after Stop or a failure of the device.
-  absl::Status Submit(Job& job) { return Accept(job, /*inline_errand=*/nullptr); }
+  absl::Status Submit(Job& job) { return Accept(job, Runner::kLane, NoErrand); }
 
   // Like Submit, but if the server is otherwise idle and the job is short, it runs on this thread
-  // and wakes no other. Only then is `errand` called, as for Lane::RunWithErrand.
-  absl::Status SubmitOrRun(Job& job, const Errand& errand = [] {}) { return Accept(job, &errand); }
+  // and wakes no other. Only then is `errand` called, as for Lane::Run.
+  absl::Status SubmitOrRun(Job& job, const Errand& errand = NoErrand) {
+    return Accept(job, Runner::kSubmitter, errand);
+  }
 
   // Finishes the job as CANCELLED, unless all of it has been launched. Does nothing before
   // submission or after Finish.
@@ -77,6 +79,9 @@ class Dispatcher {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  // Whose thread runs a batch.
+  enum class Runner { kLane, kSubmitter };
+
   // A lane, and the batch of whichever thread is using it.
   struct Slot {
     std::unique_ptr<Lane> lane;
@@ -88,15 +93,14 @@ class Dispatcher {
 
   Dispatcher(const BackendInfo& info, std::vector<Slot> slots, Metrics& metrics, Options options);
 
-  // With no errand, the job does not run inline.
-  absl::Status Accept(Job& job, const Errand* inline_errand);
+  absl::Status Accept(Job& job, Runner preferred, const Errand& errand);
   void ServeLanes();
   void KeepTime();
   void Record(const Batch& batch, const BatchCost& cost, Clock::time_point start,
               Clock::time_point end);
 
   // These need the lock. Those that are given it may release it for a while.
-  void RunBatch(Lock& lock, const Errand* inline_errand);
+  void RunBatch(Lock& lock, Runner runner, const Errand& errand);
   void Finish(Lock& lock, BatchQueue::Finished& finished);
   void Refuse(Lock& lock, const absl::Status& reason);
   void Latch(Lock& lock, const absl::Status& cause);

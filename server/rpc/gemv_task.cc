@@ -70,7 +70,8 @@ absl::Status GemvTask::Charge(uint64_t bytes) {
 void GemvTask::Start(std::function<void()> on_done, const Errand& errand) {
   on_done_ = std::move(on_done);
   if (!status_.ok()) return Finish(status_);
-  if (weight_) return Submit(&errand);
+  if (cancelled_) return Finish(Cancelled());
+  if (weight_) return OnSubmitted(service_.dispatcher.SubmitOrRun(*this, errand));
   ticket_ = service_.weights.Acquire(
       fields_.weight_id, fields_.weight_version,
       [self = shared_from_this()](auto weight) { self->OnLoaded(std::move(weight)); });
@@ -79,14 +80,12 @@ void GemvTask::Start(std::function<void()> on_done, const Errand& errand) {
 
 void GemvTask::OnLoaded(absl::StatusOr<WeightHandle> weight) {
   absl::Status status = weight.ok() ? Prepare(*std::move(weight)) : weight.status();
-  status.ok() ? Submit(/*errand=*/nullptr) : Finish(std::move(status));
+  if (!status.ok()) return Finish(std::move(status));
+  if (cancelled_) return Finish(Cancelled());
+  OnSubmitted(service_.dispatcher.Submit(*this));
 }
 
-void GemvTask::Submit(const Errand* errand) {
-  if (cancelled_) return Finish(Cancelled());
-  Dispatcher& dispatcher = service_.dispatcher;
-  absl::Status status =
-      errand != nullptr ? dispatcher.SubmitOrRun(*this, *errand) : dispatcher.Submit(*this);
+void GemvTask::OnSubmitted(absl::Status status) {
   if (!status.ok()) return Finish(std::move(status));
   if (cancelled_) Cancel();
 }

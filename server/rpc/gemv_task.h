@@ -44,7 +44,7 @@ class GemvTask final : private Job, public std::enable_shared_from_this<GemvTask
   // Calls `on_done` once, on any thread and perhaps before returning, and then destroys it. It must
   // not block, and the task must live until then. An idle server computes on this thread, and then
   // may call `errand` meanwhile.
-  void Start(std::function<void()> on_done, const Errand& errand = [] {});
+  void Start(std::function<void()> on_done, const Errand& errand = NoErrand);
 
   // Hastens `on_done`, unless the device already has the work.
   void Cancel();
@@ -60,8 +60,7 @@ class GemvTask final : private Job, public std::enable_shared_from_this<GemvTask
   absl::Status Prepare(WeightHandle weight);
   absl::Status Charge(uint64_t bytes);
   void OnLoaded(absl::StatusOr<WeightHandle> weight);
-  // With no errand, it only queues.
-  void Submit(const Errand* errand);
+  void OnSubmitted(absl::Status status);
   void Finish(absl::Status status) override;
 
   Service& service_;

@@ -122,7 +122,7 @@ TEST_P(BatchTest, ErrandRunsOnceAndChangesNoResult) {
                         .c_type = query.c_type,
                         .c = c};
   int errands = 0;
-  ASSERT_OK(lane().RunWithErrand({&product, 1}, [&] { ++errands; }).status());
+  ASSERT_OK(lane().Run({&product, 1}, [&] { ++errands; }).status());
   EXPECT_EQ(errands, 1);
   EXPECT_EQ(c, RunAlone(query).c);
 }

@@ -131,7 +131,7 @@ std::vector<Answer> RunBatch(Lane& lane, const std::vector<Query>& queries, Batc
                      .c = own.c.span(),
                      .top_rows = own.top_rows.span()});
   }
-  const absl::StatusOr<BatchCost> ran = lane.Run(batch);
+  const absl::StatusOr<BatchCost> ran = lane.Run(batch, NoErrand);
   EXPECT_OK(ran);
   if (cost != nullptr) *cost = ran.value_or(BatchCost{});
 
