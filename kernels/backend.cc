@@ -11,8 +11,8 @@ RowReader ReadRowsFrom(Bytes codes, Bytes scales) {
     if (next_codes.size() > codes.size() || next_scales.size() > scales.size()) {
       return absl::InvalidArgumentError("the weight has fewer rows than its shape");
     }
-    std::ranges::copy(codes.first(next_codes.size()), next_codes.begin());
-    std::ranges::copy(scales.first(next_scales.size()), next_scales.begin());
+    CopyBytes(codes.first(next_codes.size()), next_codes.data());
+    CopyBytes(scales.first(next_scales.size()), next_scales.data());
     codes = codes.subspan(next_codes.size());
     scales = scales.subspan(next_scales.size());
     return absl::OkStatus();

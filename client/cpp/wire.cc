@@ -124,7 +124,7 @@ absl::StatusOr<grpc::ByteBuffer> EncodeRequest(const GemvRequest& request,
   }
   out = head.SerializeWithCachedSizesToArray(out);
   for (const auto& [number, bytes] : vectors) {
-    if (!bytes.empty()) out = std::ranges::copy(bytes, StartField(number, bytes.size(), out)).out;
+    if (!bytes.empty()) out = CopyBytes(bytes, StartField(number, bytes.size(), out));
   }
   const grpc::Slice owner(slice, grpc::Slice::STEAL_REF);
   return grpc::ByteBuffer(&owner, 1);

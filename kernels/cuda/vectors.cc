@@ -71,7 +71,7 @@ void CopyOrPad(Bytes from, uint8_t* to) {
   if (from.size() >= kBytes) {
     std::memcpy(to, from.data(), kBytes);  // Of a constant size, so inline.
   } else {
-    std::fill(std::copy(from.begin(), from.end(), to), to + kBytes, 0);
+    std::fill(CopyBytes(from, to), to + kBytes, 0);
   }
 }
 

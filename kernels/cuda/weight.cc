@@ -79,7 +79,7 @@ absl::StatusOr<CudaWeight::Memory> WeightLoader::Allocate(uint64_t bytes) {
 absl::Status WeightLoader::Repack(const Shape& piece, Bytes rows, uint8_t* tiles) {
   constexpr uint32_t kBlockWarps = 4;
   const std::lock_guard lock(mutex_);
-  std::ranges::copy(rows, host_rows_.get());
+  CopyBytes(rows, host_rows_.get());
   RETURN_IF_CUDA_ERROR(cudaMemcpyAsync(device_rows_.get(), host_rows_.get(), rows.size(),
                                        cudaMemcpyHostToDevice, stream_.get()));
   const RepackArguments arguments{.codes = device_rows_.get(),

@@ -3,7 +3,6 @@
 #ifndef GEMVD_SERVER_RPC_BUFFER_H_
 #define GEMVD_SERVER_RPC_BUFFER_H_
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -22,7 +21,7 @@ class Buffer {
 
   static Buffer CopyOf(Bytes bytes) {
     Buffer copy(bytes.size());
-    std::ranges::copy(bytes, copy.bytes().begin());
+    CopyBytes(bytes, copy.bytes().data());
     return copy;
   }
 

@@ -141,8 +141,8 @@ Buffer Call::TakeMessage() {
   thread_local std::vector<grpc::Slice> slices;
   Buffer message(message_size());
   (void)wire_->incoming.Dump(&slices);
-  auto next = message.bytes().begin();
-  for (const grpc::Slice& slice : slices) next = std::copy(slice.begin(), slice.end(), next);
+  uint8_t* next = message.bytes().data();
+  for (const grpc::Slice& slice : slices) next = CopyBytes({slice.begin(), slice.size()}, next);
   slices.clear();
   wire_->incoming.Clear();
   return message;
