@@ -1,3 +1,4 @@
 add_executable(gemv_echo echo.cc)
 target_link_libraries(gemv_echo PRIVATE
-  gemvd_gemv_codec gemvd_telemetry gemvd_transport absl::flags absl::flags_parse absl::flags_usage)
+  gemvd_gemv_codec gemvd_process_tuning gemvd_telemetry gemvd_transport
+  absl::flags absl::flags_parse absl::flags_usage)

@@ -20,6 +20,7 @@
 #include <absl/flags/parse.h>
 #include <absl/flags/usage.h>
 
+#include "proto/process_tuning.h"
 #include "server/rpc/gemv_reply.h"
 #include "server/rpc/gemv_request.h"
 #include "server/rpc/transport.h"
@@ -142,7 +143,7 @@ std::shared_ptr<Call> Route(std::string_view method) {
 int main(int argc, char** argv) {
   absl::SetProgramUsageMessage("a bare gRPC echo for `gemvctl bench --echo`; a signal ends it");
   absl::ParseCommandLine(argc, argv);
-  gemvd::TuneAllocatorForMessages();
+  gemvd::TuneProcessForMessages();
   gemvd::SetLogFormat(gemvd::LogFormat::kJson);
   const auto transport =
       gemvd::Transport::Start({.addresses = {absl::GetFlag(FLAGS_listen)},

@@ -12,4 +12,5 @@ gemvd_library(gemvd_server
 
 add_executable(gemvd flags.cc main.cc)
 target_link_libraries(gemvd
-  PRIVATE gemvd_devices gemvd_server absl::flags absl::flags_parse absl::flags_reflection)
+  PRIVATE gemvd_devices gemvd_process_tuning gemvd_server
+          absl::flags absl::flags_parse absl::flags_reflection)

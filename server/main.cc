@@ -14,6 +14,7 @@
 
 #include "kernels/nvfp4/status_macros.h"
 #include "kernels/open_backend.h"
+#include "proto/process_tuning.h"
 #include "server/flags.h"
 #include "server/rpc/library_logs.h"
 #include "server/security.h"
@@ -51,7 +52,7 @@ void PrepareProcess() {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
-  TuneAllocatorForMessages();
+  TuneProcessForMessages();
   CaptureLibraryLogs();
 }
 

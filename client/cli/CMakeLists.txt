@@ -12,4 +12,5 @@ add_executable(gemvctl
   upload.cc)
 set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS GEMVD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gemvctl PRIVATE
-  gemvd_client gemvd_formats absl::cord absl::flags_marshalling absl::hash nlohmann_json::nlohmann_json)
+  gemvd_client gemvd_formats gemvd_process_tuning
+  absl::cord absl::flags_marshalling absl::hash nlohmann_json::nlohmann_json)

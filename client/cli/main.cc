@@ -19,6 +19,7 @@
 #include "client/cli/flag.h"
 #include "client/cli/output.h"
 #include "kernels/nvfp4/status_macros.h"
+#include "proto/process_tuning.h"
 
 namespace gemvd::cli {
 namespace {
@@ -161,6 +162,7 @@ int Main(Words words) {
 }  // namespace gemvd::cli
 
 int main(int argc, char** argv) {
+  gemvd::TuneProcessForMessages();
   const int exit_status = gemvd::cli::Main({argv + 1, argv + argc});
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) {
     gemvd::cli::PrintNote(absl::StrCat("cannot write standard output: ", std::strerror(errno)));

@@ -1,6 +1,5 @@
 #include "server/rpc/transport.h"
 
-#include <malloc.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -336,12 +335,5 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Start(const Options& optio
 Transport::~Transport() = default;
 
 void Transport::SendCallersAway() { poller_->BeginShutdown(); }
-
-void TuneAllocatorForMessages() {
-#ifdef __GLIBC__
-  mallopt(M_MMAP_THRESHOLD, 8 << 20);
-  mallopt(M_TRIM_THRESHOLD, 32 << 20);
-#endif
-}
 
 }  // namespace gemvd

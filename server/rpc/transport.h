@@ -123,10 +123,6 @@ class Transport {
   std::unique_ptr<Poller> poller_;
 };
 
-// Makes malloc keep message-sized blocks for reuse, where it would return them to the kernel and
-// fault them in again for the next message. For main to call.
-void TuneAllocatorForMessages();
-
 }  // namespace gemvd
 
 #endif  // GEMVD_SERVER_RPC_TRANSPORT_H_

@@ -1,0 +1,26 @@
+// Settings of a whole process that make it faster at gRPC. They are for a program's main to apply,
+// never for a library.
+
+#ifndef GEMVD_PROTO_PROCESS_TUNING_H_
+#define GEMVD_PROTO_PROCESS_TUNING_H_
+
+#include <malloc.h>
+
+#include <absl/synchronization/mutex.h>
+
+namespace gemvd {
+
+inline void TuneProcessForMessages() {
+  // Debian builds Abseil with this on, and then each of gRPC's locks takes a global one as well.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+#ifdef __GLIBC__
+  // Keeps message-sized blocks for reuse, where malloc would return them to the kernel and fault
+  // them in again for the next message.
+  mallopt(M_MMAP_THRESHOLD, 8 << 20);
+  mallopt(M_TRIM_THRESHOLD, 32 << 20);
+#endif
+}
+
+}  // namespace gemvd
+
+#endif  // GEMVD_PROTO_PROCESS_TUNING_H_
