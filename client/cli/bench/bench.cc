@@ -86,6 +86,7 @@ class BenchCommand final : public Command {
         {"concurrency=N", &concurrency_, "closed loop: keep N requests in flight (default 1)"},
         {"rate=N", &rate_, "open loop: send N requests a second, answered or not"},
         {"connections=N", &connections_, "sockets, a thread each (default: half the cores, to 8)"},
+        {"spin", &spin_, "poll for replies and never sleep, at a core for each connection"},
         {"warmup=DURATION", &warmup_, "load that is not measured"},
         {"duration=DURATION", &duration_, "load that is measured"},
         {"echo", &echo_, "the server is gemv_echo: upload nothing and check nothing"},
@@ -127,6 +128,7 @@ class BenchCommand final : public Command {
                                      : std::clamp(std::thread::hardware_concurrency() / 2, 1U, 8U);
     return LoadOptions{.client = call.client_options,
                        .streaming = stream_,
+                       .spin = spin_,
                        .connections = rate_ > 0 ? connections : std::min(connections, concurrency),
                        .concurrency = concurrency,
                        .rate = rate_,
@@ -238,6 +240,7 @@ class BenchCommand final : public Command {
   std::string c_type_ = "f16";
   uint32_t top_k_ = 0;
   bool stream_ = false;
+  bool spin_ = false;
   uint32_t concurrency_ = 0;
   double rate_ = 0;
   uint32_t connections_ = 0;

@@ -62,9 +62,7 @@ class Connection {
     for (nanoseconds now{}; !run_.stop && now < give_up;) {
       if (now >= run_.end() && sender.joinable()) sender.join();
       if (now >= run_.end() && unanswered_ == 0) return;
-      const nanoseconds wait = now < run_.end() ? run_.end() - now : kPollInterval;
-      std::optional<StreamReply> reply =
-          stream_->ReceiveUntil(absl::Now() + absl::FromChrono(std::min(wait, kPollInterval)));
+      std::optional<StreamReply> reply = stream_->ReceiveUntil(NextLook(now));
       now = run_.now();
       if (!reply) continue;
       --unanswered_;
@@ -94,6 +92,12 @@ class Connection {
     LoadResult::Failures& failures = result.failures[status.code()];
     failures.count += count;
     failures.first.Update(status);
+  }
+
+  absl::Time NextLook(nanoseconds now) const {
+    if (run_.options.spin) return absl::InfinitePast();
+    const nanoseconds wait = now < run_.end() ? run_.end() - now : kPollInterval;
+    return absl::Now() + absl::FromChrono(std::min(wait, kPollInterval));
   }
 
   void Send(nanoseconds time) {

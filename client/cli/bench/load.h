@@ -27,6 +27,8 @@ namespace gemvd::cli {
 struct LoadOptions {
   ClientOptions client;
   bool streaming = false;
+  // Polls for replies without pause, so that the time to wake a core is not measured.
+  bool spin = false;
   uint32_t connections = 1;
   // Of a closed loop: requests in flight, over all connections.
   uint32_t concurrency = 1;
