@@ -55,7 +55,7 @@ const void* AddSlicesKernel();
 
 // Each block keeps the `keep` best of its kSelectSpan rows, in no order. blockIdx.y is the vector.
 inline constexpr uint32_t kSelectThreads = 1024;
-inline constexpr uint32_t kSelectSpan = 8 * kSelectThreads;
+inline constexpr uint32_t kSelectSpan = 16 * kSelectThreads;
 struct SelectArguments {
   // Of type kSum. Their sums are the input unless there are `candidates`, [vector][count].
   const Output* outputs;

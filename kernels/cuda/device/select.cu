@@ -83,15 +83,16 @@ __global__ void __launch_bounds__(kSelectThreads) Select(const SelectArguments j
   const Output output = job.outputs[blockIdx.y];
   const uint32_t first = blockIdx.x * kSelectSpan;
 
+  const auto read = [&](int item) {
+    const uint32_t index = min(first + item * kSelectThreads + threadIdx.x, job.count - 1);
+    return job.candidates != nullptr ? job.candidates[blockIdx.y * job.count + index]
+                                     : Candidate{static_cast<const float*>(output.c)[index], index};
+  };
+
   Candidate candidates[kItems];
   uint64_t keys[kItems];
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    const uint32_t index = min(first + i * kSelectThreads + threadIdx.x, job.count - 1);
-    candidates[i] = job.candidates != nullptr
-                        ? job.candidates[blockIdx.y * job.count + index]
-                        : Candidate{static_cast<const float*>(output.c)[index], index};
-  }
+  for (int i = 0; i < kItems; ++i) candidates[i] = read(i);
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
     const bool present = first + i * kSelectThreads + threadIdx.x < job.count;
@@ -101,10 +102,12 @@ __global__ void __launch_bounds__(kSelectThreads) Select(const SelectArguments j
   const uint64_t least = FindLeastKept(keys, min(job.keep, job.count - first));
   Candidate* kept =
       job.kept + blockIdx.y * SelectedCount(job.count, job.keep) + blockIdx.x * job.keep;
+  // The keys fill the registers, so the few that are kept are read again.
+  uint32_t chosen = 0;
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    if (keys[i] >= least) kept[atomicAdd(&kept_count, 1)] = candidates[i];
-  }
+  for (int i = 0; i < kItems; ++i) chosen |= uint32_t{keys[i] >= least} << i;
+  for (; chosen != 0; chosen &= chosen - 1)
+    kept[atomicAdd(&kept_count, 1)] = read(__ffs(chosen) - 1);
 }
 
 }  // namespace
