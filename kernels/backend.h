@@ -7,6 +7,7 @@
 #ifndef GEMVD_KERNELS_BACKEND_H_
 #define GEMVD_KERNELS_BACKEND_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -118,6 +119,10 @@ class Backend {
   virtual absl::StatusOr<std::unique_ptr<ResidentWeight>> Load(const Shape& shape,
                                                                std::span<const float> tensor_scales,
                                                                const RowReader& read) = 0;
+
+  // Memory for products' `c` that the device can write in place, which spares a lane its copy. Null
+  // if there is none to spare; any other memory will do. It may outlive the back end.
+  virtual std::shared_ptr<uint8_t[]> NewResultMemory(size_t /*bytes*/) { return nullptr; }
 
   // The lane is warm: its first batch is as fast as later ones.
   virtual absl::StatusOr<std::unique_ptr<Lane>> NewLane() = 0;

@@ -46,7 +46,7 @@ absl::Status Server::StartParts() {
   options_.weights.on_device_failure = [this](const auto& cause) { dispatcher_->Fail(cause); };
   ASSIGN_OR_RETURN(weights_, Weights::Open(backend_, options_.weights));
   // NOLINTNEXTLINE(modernize-make-unique): it cannot pass on designated initializers.
-  service_.reset(new Service{.backend = backend_.info(),
+  service_.reset(new Service{.backend = backend_,
                              .weights = *weights_,
                              .dispatcher = *dispatcher_,
                              .queue_budget = queue_budget_,

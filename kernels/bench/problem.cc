@@ -20,7 +20,7 @@ constexpr FloatType kResultType = FloatType::kF16;
 constexpr uint8_t kNanByte = 0xFF;
 
 // One copy of the weights and its batch. The GPU's tiles are the taller, so they bound the padding.
-double CopyBytes(const Case& description) {
+double BytesOfOneCopy(const Case& description) {
   Shape padded = description.shape;
   padded.m = cuda::RoundUp(padded.m, cuda::kTileRows);
   return 1.0 * description.matrices() *
@@ -31,7 +31,7 @@ double CopyBytes(const Case& description) {
 
 absl::Status CheckFitsInMemory(const Case& description) {
   const double vectors = 1.0 * description.matrices() * description.vectors;
-  const double needed = description.shape.bytes() + CopyBytes(description) +
+  const double needed = description.shape.bytes() + BytesOfOneCopy(description) +
                         vectors * 2 * (description.shape.m + description.shape.k);
   const uint64_t memory = cpu::InspectHost().memory_bytes;
   if (needed <= memory) return absl::OkStatus();
@@ -69,7 +69,7 @@ Problem::Problem(const Case& description)
 
 absl::Status Problem::Load(const Loader& load) {
   const size_t result_bytes = results_.size() / vectors_.size();
-  batches_.resize(ColdCopies(CopyBytes(case_)));
+  batches_.resize(ColdCopies(BytesOfOneCopy(case_)));
   for (Batch& batch : batches_) {
     for (uint32_t index = 0; index < vectors_.size(); ++index) {
       if (index % (case_.shape.l * case_.vectors) == 0) {

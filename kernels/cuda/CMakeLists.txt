@@ -1,5 +1,6 @@
-# The choice of kernels is plain C++, so it is built and tested with or without the toolkit.
+# These are plain C++, so they are built and tested with or without the toolkit.
 gemvd_library(gemvd_cuda_plan SOURCES plan.cc vectors.cc PUBLIC gemvd_nvfp4)
+gemvd_library(gemvd_result_pool SOURCES result_pool.cc PUBLIC gemvd_nvfp4)
 
 if(NOT CMAKE_CUDA_COMPILER)
   return()
@@ -15,6 +16,6 @@ gemvd_cuda_objects(gemvd_cuda_blackwell "90a-real;100a-real;120a-real" device/bl
 gemvd_library(gemvd_cuda
   SOURCES cuda_backend.cc gpu.cc lane.cc round_trip.cc runtime.cc schedule.cc selection.cc
           self_check.cc weight.cc
-  PUBLIC gemvd_backend gemvd_cuda_plan CUDA::cudart_static
+  PUBLIC gemvd_backend gemvd_cuda_plan gemvd_result_pool CUDA::cudart_static
   PRIVATE gemvd_cuda_portable gemvd_cuda_hopper gemvd_cuda_blackwell)
 target_compile_definitions(gemvd_cuda INTERFACE GEMVD_HAS_CUDA)

@@ -41,6 +41,10 @@ class CudaBackend : public Backend {
     return loader_->Load(shape, tensor_scales, read);
   }
 
+  std::shared_ptr<uint8_t[]> NewResultMemory(size_t bytes) override {
+    return gpu_.result_pool->Take(bytes);
+  }
+
   absl::StatusOr<std::unique_ptr<Lane>> NewLane() override {
     ASSIGN_OR_RETURN(std::unique_ptr<RoundTrip> trip, RoundTrip::Create(gpu_));
     auto lane = std::make_unique<CudaLane>(gpu_, std::move(trip));

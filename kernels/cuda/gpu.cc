@@ -1,6 +1,7 @@
 #include "kernels/cuda/gpu.h"
 
 #include <algorithm>
+#include <utility>
 
 #include <absl/strings/str_format.h>
 
@@ -33,8 +34,14 @@ absl::StatusOr<Gpu> OpenGpu(int ordinal) {
       .shared_bytes = static_cast<uint32_t>(properties.sharedMemPerBlockOptin) - kStaticSharedBytes,
       .chain_units = MaxChainUnits(architecture),
       .l2_bytes = static_cast<uint32_t>(properties.l2CacheSize)};
-  return Gpu{
-      .ordinal = ordinal, .name = properties.name, .architecture = architecture, .limits = limits};
+  // Enough for the replies to a few thousand requests in flight.
+  constexpr size_t kResultPoolBytes = 128 << 20;
+  ASSIGN_OR_RETURN(PinnedMemory results, NewPinnedMemory(kResultPoolBytes));
+  return Gpu{.ordinal = ordinal,
+             .name = properties.name,
+             .architecture = architecture,
+             .limits = limits,
+             .result_pool = std::make_shared<ResultPool>(std::move(results), kResultPoolBytes)};
 }
 
 KernelSet BestKernels(int architecture) {

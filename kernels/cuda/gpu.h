@@ -1,14 +1,16 @@
-// One GPU and the kernels chosen for it. Plain data, fixed once prepared.
+// One GPU, the kernels chosen for it and the memory that its lanes share. Fixed once prepared.
 
 #ifndef GEMVD_KERNELS_CUDA_GPU_H_
 #define GEMVD_KERNELS_CUDA_GPU_H_
 
+#include <memory>
 #include <string>
 
 #include <absl/status/statusor.h>
 
 #include "kernels/cuda/kernel_set.h"
 #include "kernels/cuda/plan.h"
+#include "kernels/cuda/result_pool.h"
 
 namespace gemvd::cuda {
 
@@ -18,6 +20,7 @@ struct Gpu {
   // Such as 90 for sm_90.
   int architecture = 0;
   DeviceLimits limits;
+  std::shared_ptr<ResultPool> result_pool;
   KernelSet kernels{};
   // Whether a kernel may start before the one ahead of it ends.
   bool overlaps_launches = false;

@@ -104,6 +104,9 @@ Output RoundTrip::PlaceResults(const Work& work, const Column& column, double fa
   const FloatType type = column.product->c_type;
   const MutableBytes c =
       column.product->c.subspan(work.first_row * SizeOf(type), work.rows * SizeOf(type));
+  if (gpu_.result_pool->Holds(c) && reinterpret_cast<uintptr_t>(c.data()) % SizeOf(type) == 0) {
+    return {c.data(), factor, OutputTypeOf(type)};
+  }
   const auto results = results_.Take<uint8_t>(c.size());
   pending_values_.push_back({results.host, c});
   return {results.device, factor, OutputTypeOf(type)};

@@ -2,8 +2,8 @@
 //
 //   vectors -> pinned memory -> copy kernel -> products -> [selection] -> pinned memory -> results
 //
-// The kernels overlap where the GPU allows, and write their results straight to the host. Not
-// thread-safe. `gpu` must outlive it.
+// The kernels overlap where the GPU allows, and write their results straight to the host. Results
+// that belong in the GPU's result pool need no last copy. Not thread-safe. `gpu` must outlive it.
 
 #ifndef GEMVD_KERNELS_CUDA_ROUND_TRIP_H_
 #define GEMVD_KERNELS_CUDA_ROUND_TRIP_H_

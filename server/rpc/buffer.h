@@ -16,8 +16,13 @@ class Buffer {
  public:
   Buffer() = default;
   // The bytes start undefined.
-  explicit Buffer(size_t size)
-      : storage_(std::make_unique_for_overwrite<uint8_t[]>(size)), bytes_(storage_.get(), size) {}
+  explicit Buffer(size_t size) : Buffer(nullptr, size) {}
+  // In `storage`, which has at least `size` bytes, unless that is null.
+  Buffer(std::shared_ptr<uint8_t[]> storage, size_t size)
+      : storage_(storage ? std::move(storage) : std::make_shared_for_overwrite<uint8_t[]>(size)),
+        bytes_(storage_.get(), size) {}
+  Buffer(Buffer&&) = default;
+  Buffer& operator=(Buffer&&) = default;
 
   static Buffer CopyOf(Bytes bytes) {
     Buffer copy(bytes.size());
@@ -31,11 +36,8 @@ class Buffer {
   // Narrows the message to `part` of its bytes.
   void Keep(MutableBytes part) { bytes_ = part; }
 
-  // The allocation that holds bytes().
-  std::unique_ptr<uint8_t[]> Release() && { return std::move(storage_); }
-
  private:
-  std::unique_ptr<uint8_t[]> storage_;
+  std::shared_ptr<uint8_t[]> storage_;
   MutableBytes bytes_;
 };
 

@@ -15,12 +15,21 @@ using google::protobuf::io::CodedOutputStream;
 // More than the tags, sizes and numbers before a reply's payload take, or those after it.
 constexpr size_t kMargin = 32;
 constexpr size_t kMaxRowBytes = 5;
+// Starts the results on a boundary of 128 bytes, so that a GPU writes whole cache lines.
+constexpr size_t kPadding = 128 - kMargin;
 
 uint64_t ResultBytes(const GemvPlan& plan) { return plan.values() * SizeOf(plan.c_type); }
 uint64_t RowCount(const GemvPlan& plan) { return plan.has_rows ? plan.values() : 0; }
 
 uint64_t BufferBytes(const GemvPlan& plan, std::string_view version) {
   return kMargin + ResultBytes(plan) + RowCount(plan) * kMaxRowBytes + version.size() + kMargin;
+}
+
+Buffer NewBuffer(size_t bytes, Backend* backend) {
+  const size_t padded = kPadding + bytes;
+  Buffer buffer(backend != nullptr ? backend->NewResultMemory(padded) : nullptr, padded);
+  buffer.Keep(buffer.bytes().subspan(kPadding));
+  return buffer;
 }
 
 // Grows a message in both directions, as a field's size is known only once its content is written.
@@ -72,10 +81,10 @@ absl::StatusOr<uint64_t> GemvReply::BytesFor(const GemvPlan& plan,
   return bytes + RowCount(plan) * sizeof(uint32_t);
 }
 
-GemvReply::GemvReply(const GemvPlan& plan, std::string_view weight_version)
+GemvReply::GemvReply(const GemvPlan& plan, std::string_view weight_version, Backend* backend)
     : plan_(plan),
       weight_version_(weight_version),
-      buffer_(BufferBytes(plan, weight_version)),
+      buffer_(NewBuffer(BufferBytes(plan, weight_version), backend)),
       rows_(RowCount(plan)) {}
 
 MutableBytes GemvReply::c(uint32_t vector) const {

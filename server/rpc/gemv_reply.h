@@ -18,6 +18,7 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
+#include "kernels/backend.h"
 #include "server/rpc/buffer.h"
 #include "server/rpc/gemv_request.h"
 
@@ -28,8 +29,8 @@ class GemvReply {
   // The memory that a reply needs. RESOURCE_EXHAUSTED if it would not fit in a message.
   static absl::StatusOr<uint64_t> BytesFor(const GemvPlan& plan, std::string_view weight_version);
 
-  // Only if BytesFor allows it.
-  GemvReply(const GemvPlan& plan, std::string_view weight_version);
+  // Only if BytesFor allows it. The memory is the back end's, if it has any to spare.
+  GemvReply(const GemvPlan& plan, std::string_view weight_version, Backend* backend = nullptr);
 
   // Where one vector's results belong. `rows` is empty without top_k.
   MutableBytes c(uint32_t vector) const;

@@ -43,7 +43,7 @@ absl::Status GemvTask::Prepare(WeightHandle weight) {
   RETURN_IF_ERROR(Charge(reply_bytes + plan.count * sizeof(Product)));
   RETURN_IF_ERROR(ValidateVectors(fields_, shape));
 
-  reply_.emplace(plan, weight->version);
+  reply_.emplace(plan, weight->version, &service_.backend);
   products.reserve(plan.count);
   for (uint32_t vector = 0; vector < plan.count; ++vector) {
     products.push_back({.weight = weight->resident.get(),

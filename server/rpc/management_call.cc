@@ -47,8 +47,8 @@ absl::StatusOr<Buffer> GetServerInfo(Service& service, const v1::GetServerInfoRe
   const WeightStats stats = service.weights.stats();
   v1::GetServerInfoResponse response;
   response.set_server_version(GEMVD_VERSION);
-  response.set_backend(service.backend.name);
-  response.set_device_name(service.backend.device_name);
+  response.set_backend(service.backend.info().name);
+  response.set_device_name(service.backend.info().device_name);
   response.set_memory_budget_bytes(stats.memory_budget_bytes);
   response.set_resident_bytes(stats.resident_bytes);
   response.set_max_vectors_per_request(kMaxVectorsPerRequest);

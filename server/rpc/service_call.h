@@ -28,7 +28,7 @@ namespace gemvd {
 struct Service {
   static constexpr size_t kManagementThreads = 4;
 
-  const BackendInfo& backend;
+  Backend& backend;
   Weights& weights;
   Dispatcher& dispatcher;
   ByteBudget& queue_budget;

@@ -44,8 +44,8 @@ std::chrono::nanoseconds CpuTime(std::vector<std::thread>& threads) {
 grpc::ByteBuffer HandOver(Buffer message) {
   const MutableBytes bytes = message.bytes();
   const grpc::Slice slice(
-      bytes.data(), bytes.size(), [](void* storage) { delete[] static_cast<uint8_t*>(storage); },
-      std::move(message).Release().release());
+      bytes.data(), bytes.size(), [](void* owner) { delete static_cast<Buffer*>(owner); },
+      new Buffer(std::move(message)));
   return {&slice, 1};
 }
 

@@ -41,30 +41,44 @@ auto* const open_backends =
     static_cast<OpenBackends*>(testing::AddGlobalTestEnvironment(new OpenBackends));
 
 // Elements between guards, in which every bit starts set: NaN as any float or scale, and no row.
-// The guards' odd length misaligns them.
 template <typename T>
 class Guarded {
  public:
-  explicit Guarded(size_t size) : storage_(size + 2 * kGuard, kPoison) {}
-  explicit Guarded(const std::vector<T>& content) : Guarded(content.size()) {
+  struct Place {
+    // Whose result memory to use, if it has any.
+    Backend* backend = nullptr;
+    bool aligned = false;
+  };
+
+  Guarded(size_t size, Place place) : size_(size), guard_(place.aligned ? 64 : 65) {
+    const size_t total = size + 2 * guard_;
+    if (place.backend != nullptr) {
+      storage_ =
+          std::reinterpret_pointer_cast<T[]>(place.backend->NewResultMemory(total * sizeof(T)));
+    }
+    if (storage_ == nullptr) storage_ = std::make_shared_for_overwrite<T[]>(total);
+    std::fill_n(storage_.get(), total, kPoison);
+  }
+  explicit Guarded(const std::vector<T>& content) : Guarded(content.size(), {}) {
     std::copy(content.begin(), content.end(), span().data());
   }
 
-  std::span<T> span() { return {storage_.data() + kGuard, storage_.size() - 2 * kGuard}; }
+  std::span<T> span() { return {storage_.get() + guard_, size_}; }
 
   std::vector<T> CheckGuardsAndCopy() {
     const T* const begin = span().data();
-    const T* const end = begin + span().size();
-    EXPECT_EQ(std::count(begin - kGuard, begin, kPoison), kGuard) << "written before the result";
-    EXPECT_EQ(std::count(end, end + kGuard, kPoison), kGuard) << "written past the result";
+    const T* const end = begin + size_;
+    EXPECT_EQ(std::count(begin - guard_, begin, kPoison), guard_) << "written before the result";
+    EXPECT_EQ(std::count(end, end + guard_, kPoison), guard_) << "written past the result";
     return {begin, end};
   }
 
  private:
-  static constexpr ptrdiff_t kGuard = 65;
   static constexpr T kPoison = static_cast<T>(-1);
 
-  std::vector<T> storage_;
+  size_t size_;
+  ptrdiff_t guard_;
+  std::shared_ptr<T[]> storage_;
 };
 
 struct Buffers {
@@ -120,9 +134,13 @@ std::vector<Answer> RunBatch(Lane& lane, const std::vector<Query>& queries, Batc
   buffers.reserve(queries.size());
   for (const Query& query : queries) {
     const size_t results = query.top_k == 0 ? query.weight->host.shape.m : query.top_k;
+    const size_t turn = buffers.size() % 4;
+    const Guarded<uint8_t>::Place place{.backend = turn % 2 == 0 ? query.weight->backend : nullptr,
+                                        .aligned = turn < 2};
     Buffers& own = buffers.emplace_back(
         Buffers{Guarded(query.vector.values), Guarded(query.vector.block_scales),
-                Guarded<uint8_t>(results * SizeOf(query.c_type)), Guarded<uint32_t>(query.top_k)});
+                Guarded<uint8_t>(results * SizeOf(query.c_type), place),
+                Guarded<uint32_t>(query.top_k, {})});
     batch.push_back({.weight = query.weight->resident.get(),
                      .matrix = query.matrix,
                      .vector = {own.values.span(), own.block_scales.span(), query.vector.scale,
@@ -170,7 +188,7 @@ LoadedWeight BackendTest::Load(HostWeight weight) const {
   auto resident = backend().Load(weight.shape, weight.tensor_scales,
                                  ReadRowsFrom(weight.codes, weight.block_scales));
   // On an error, value() throws, which fails the test with the error's message.
-  return {.host = std::move(weight), .resident = std::move(resident).value()};
+  return {.host = std::move(weight), .resident = std::move(resident).value(), .backend = backend_};
 }
 
 std::vector<Answer> BackendTest::ExpectRight(const std::vector<Query>& queries) const {

@@ -25,6 +25,7 @@ inline constexpr uint8_t kScaleOfOne = 0x38;
 struct LoadedWeight {
   HostWeight host;
   std::unique_ptr<ResidentWeight> resident;
+  Backend* backend = nullptr;
 };
 
 struct Query {
@@ -62,7 +63,8 @@ HostWeight IdentityWeight(uint32_t size);
 // `index` counts the elements of all rows. That code must still be zero.
 void SetCode(HostWeight& weight, uint64_t index, uint8_t code);
 
-// Runs one batch, with every span misaligned, and results poisoned and between guard bytes.
+// Runs one batch, with its vectors misaligned, and results poisoned and between guard bytes. Those
+// take turns to lie in the back end's result memory, in ordinary memory, and misaligned in each.
 std::vector<Answer> RunBatch(Lane& lane, const std::vector<Query>& queries,
                              BatchCost* cost = nullptr);
 

@@ -54,14 +54,27 @@ v1::GemvRequest Request(const std::string& id, char mark = 1) {
   return request;
 }
 
-// Counts the batches that run on a transport thread.
+// Counts the batches that run on a transport thread, and the result memory that it has lent.
 class WatchedBackend : public FakeBackend {
  public:
   absl::StatusOr<std::unique_ptr<Lane>> NewLane() override {
     return std::make_unique<WatchedLane>(*FakeBackend::NewLane(), inline_batches);
   }
 
+  std::shared_ptr<uint8_t[]> NewResultMemory(size_t bytes) override {
+    if (!lends) return nullptr;
+    ++loans;
+    last_loan = new uint8_t[bytes];
+    return {last_loan.load(), [this](const uint8_t* memory) {
+              delete[] memory;
+              --loans;
+            }};
+  }
+
   std::atomic<int> inline_batches = 0;
+  std::atomic<bool> lends = false;
+  std::atomic<int> loans = 0;
+  std::atomic<uint8_t*> last_loan = nullptr;
 
  private:
   struct WatchedLane : Lane {
@@ -244,6 +257,19 @@ TEST_F(ServerTest, LoneCallsRunOnTheThreadThatReadThem) {
   }
   // The first shows the dispatcher how fast the device is.
   EXPECT_EQ(backend.inline_batches, 9);
+}
+
+TEST_F(ServerTest, RepliesLieInTheBackEndsMemoryUntilTheyAreSent) {
+  backend.lends = true;
+  StartWithWeight();
+  Pending call = OccupyDevice();
+  EXPECT_EQ(backend.loans, 1);
+  EXPECT_EQ(backend.batches()[0].products[0].c.data() - backend.last_loan, 128);
+  Release(call);
+  Stream stream(*stub);
+  stream.Send(2, "w");
+  stream.ExpectReply(2);
+  Await([&] { return backend.loans == 0; });
 }
 
 TEST_F(ServerTest, CallsThatArriveWhileTheDeviceIsBusyShareOneLaunch) {
