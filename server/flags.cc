@@ -84,6 +84,8 @@ ABSL_FLAG(gemvd::ByteSize, max_queue_bytes, {gemvd::kDefaults.max_queue_bytes},
 ABSL_FLAG(uint32_t, max_uploads, gemvd::kDefaults.max_uploads, "Uploads at one time");
 ABSL_FLAG(absl::Duration, upload_stall_timeout, gemvd::kDefaults.upload_stall_timeout,
           "How long an upload may go without a chunk");
+ABSL_FLAG(gemvd::ByteSize, busy_upload_rate, {gemvd::kDefaults.busy_upload_bytes_per_second},
+          "What each upload may send in a second while Gemv calls keep the device busy");
 ABSL_FLAG(absl::Duration, watchdog_timeout,
           absl::FromChrono(gemvd::kDefaults.dispatcher.watchdog_timeout),
           "A launch that takes longer counts as a failure of the device; 0 is never");
@@ -185,6 +187,9 @@ absl::Status ReadServerFlags(Server::Options& options) {
   ASSIGN_OR_RETURN(options.max_uploads, InRange(FLAGS_max_uploads, 1U, 256U));
   ASSIGN_OR_RETURN(options.upload_stall_timeout,
                    DurationOf(FLAGS_upload_stall_timeout, absl::Milliseconds(1)));
+  if (const uint64_t bytes = absl::GetFlag(FLAGS_busy_upload_rate).bytes) {
+    options.busy_upload_bytes_per_second = bytes;
+  }
   ASSIGN_OR_RETURN(options.drain_delay, DurationOf(FLAGS_drain_delay));
   ASSIGN_OR_RETURN(options.shutdown_timeout, DurationOf(FLAGS_shutdown_timeout));
   return absl::OkStatus();

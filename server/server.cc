@@ -46,14 +46,16 @@ absl::Status Server::StartParts() {
   options_.weights.on_device_failure = [this](const auto& cause) { dispatcher_->Fail(cause); };
   ASSIGN_OR_RETURN(weights_, Weights::Open(backend_, options_.weights));
   // NOLINTNEXTLINE(modernize-make-unique): it cannot pass on designated initializers.
-  service_.reset(new Service{.backend = backend_,
-                             .weights = *weights_,
-                             .dispatcher = *dispatcher_,
-                             .queue_budget = queue_budget_,
-                             .metrics = metrics_,
-                             .tokens = security_.tokens(),
-                             .max_uploads = options_.max_uploads,
-                             .upload_stall_timeout = options_.upload_stall_timeout});
+  service_.reset(
+      new Service{.backend = backend_,
+                  .weights = *weights_,
+                  .dispatcher = *dispatcher_,
+                  .queue_budget = queue_budget_,
+                  .metrics = metrics_,
+                  .tokens = security_.tokens(),
+                  .max_uploads = options_.max_uploads,
+                  .upload_stall_timeout = options_.upload_stall_timeout,
+                  .busy_upload_bytes_per_second = options_.busy_upload_bytes_per_second});
   return absl::OkStatus();
 }
 

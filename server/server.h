@@ -47,6 +47,7 @@ class Server {
     uint64_t max_queue_bytes = 256 << 20;
     uint32_t max_uploads = 16;
     absl::Duration upload_stall_timeout = absl::Seconds(60);
+    uint64_t busy_upload_bytes_per_second = 256 << 20;
     // How long to go on accepting calls after going unready, while load balancers notice.
     absl::Duration drain_delay;
     // How long accepted calls may then take.

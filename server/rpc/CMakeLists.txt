@@ -1,4 +1,5 @@
 gemvd_library(gemvd_staffing SOURCES staffing.cc PUBLIC Threads::Threads)
+gemvd_library(gemvd_upload_pacer SOURCES upload_pacer.cc PUBLIC absl::time)
 
 gemvd_library(gemvd_transport
   SOURCES address.cc transport.cc
@@ -18,7 +19,8 @@ gemvd_library(gemvd_rpc
           reflection.cc router.cc service_call.cc stream_gemv_call.cc tls.cc tokens.cc
           upload_call.cc weight_messages.cc
   PUBLIC gemvd_batching gemvd_gemv_codec gemvd_server_base gemvd_transport
-  PRIVATE gemvd_health_messages gemvd_messages gemvd_reflection_messages gRPC::grpc++ OpenSSL::SSL)
+  PRIVATE gemvd_health_messages gemvd_messages gemvd_reflection_messages gemvd_upload_pacer
+          gRPC::grpc++ OpenSSL::SSL)
 target_compile_definitions(gemvd_rpc PUBLIC GEMVD_VERSION="${PROJECT_VERSION}")
 if(TARGET absl::log)
   target_link_libraries(gemvd_rpc

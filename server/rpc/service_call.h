@@ -36,6 +36,7 @@ struct Service {
   const Tokens& tokens;
   const uint32_t max_uploads;
   const absl::Duration upload_stall_timeout;
+  const uint64_t busy_upload_bytes_per_second;
 
   // Refuses new calls, and has streams send what they owe and end. `calls` tells when all have.
   void BeginDrain() {

@@ -13,6 +13,7 @@
 #include "kernels/nvfp4/status_macros.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/service_call.h"
+#include "server/rpc/upload_pacer.h"
 #include "server/rpc/weight_messages.h"
 
 namespace gemvd {
@@ -46,11 +47,14 @@ class UploadCall final : public ServiceCall {
                      DecodeUploadHeader(has_header ? part_ : UploadPart{}));
     ASSIGN_OR_RETURN(const std::unique_ptr<Upload> upload, service().weights.BeginUpload(header));
     NoteProgress();
+    UploadPacer pacer(service().busy_upload_bytes_per_second, ReadLoad());
     while (true) {
       ASSIGN_OR_RETURN(const bool has_chunk, NextPart());
       if (!has_chunk) break;
       RETURN_IF_ERROR(AppendChunk(*upload));
-      if (!part_.bytes.empty()) NoteProgress();
+      if (part_.bytes.empty()) continue;
+      absl::SleepFor(pacer.PauseAfter(part_.bytes.size(), ReadLoad()));
+      NoteProgress();
     }
     RETURN_IF_ERROR(ConfirmCallerIsWaiting());
 
@@ -58,6 +62,10 @@ class UploadCall final : public ServiceCall {
     gemv::v1::UploadWeightResponse response;
     *response.mutable_weight() = ToMessage(info);
     return Serialize(response);
+  }
+
+  UploadPacer::Reading ReadLoad() const {
+    return {absl::Now(), absl::Nanoseconds(service().metrics.compute_duration.sum())};
   }
 
   absl::Status AppendChunk(Upload& upload) const {
