@@ -89,7 +89,7 @@ ABSL_FLAG(gemvd::ByteSize, busy_upload_rate, {gemvd::kDefaults.busy_upload_bytes
 ABSL_FLAG(absl::Duration, watchdog_timeout,
           absl::FromChrono(gemvd::kDefaults.dispatcher.watchdog_timeout),
           "A launch that takes longer counts as a failure of the device; 0 is never");
-ABSL_FLAG(uint32_t, transport_threads, 0, "Threads for gRPC; 0 is half of the cores, from 2 to 8");
+ABSL_FLAG(uint32_t, transport_threads, 0, "Threads for gRPC; 0 is half of the cores, from 2 to 5");
 ABSL_FLAG(absl::Duration, drain_delay, {}, "How long to accept calls after SIGTERM, while unready");
 ABSL_FLAG(absl::Duration, shutdown_timeout, gemvd::kDefaults.shutdown_timeout,
           "How long accepted calls may take after the drain delay");

@@ -21,6 +21,7 @@
 
 #include "kernels/nvfp4/status_macros.h"
 #include "server/rpc/address.h"
+#include "server/rpc/own_events.h"
 #include "server/rpc/staffing.h"
 #include "server/rpc/turnstile.h"
 
@@ -113,10 +114,14 @@ struct Call::Wire {
   Event woken{this, Kind::kWoken};
   Event ended{this, Kind::kEnded};
 
-  // The wire whose event this thread is handling, and its call if that has woken itself meanwhile.
-  // Going through the queue would cost such a call a hop to another thread.
+  // While this thread handles an event: whose it is, and where those that follow from it go.
   static inline thread_local const Wire* handled_here = nullptr;
-  static inline thread_local std::shared_ptr<Call> woken_here;
+  static inline thread_local OwnEvents* own_events = nullptr;
+
+  // Follows the start of an operation, after which the wire may be gone.
+  static void Collect(OwnEvents::Turn turn) {
+    if (own_events != nullptr) own_events->Collect(turn);
+  }
 };
 
 Call::Call() = default;
@@ -125,13 +130,17 @@ Call::~Call() = default;
 void Call::Wake() {
   if (wire_->waking.exchange(true)) return;
   if (Wire::handled_here == wire_.get()) {
-    Wire::woken_here = shared_from_this();
+    Wire::own_events->Add({wire_->woken.For(*this), true}, OwnEvents::Turn::kNext);
   } else {
     wire_->alarm.Set(&wire_->queue, Immediately(), wire_->woken.For(*this));
   }
 }
 
-void Call::Read() { wire_->stream.Read(&wire_->incoming, wire_->read.For(*this)); }
+// Reads go first, so that batches grow and replies share system calls.
+void Call::Read() {
+  wire_->stream.Read(&wire_->incoming, wire_->read.For(*this));
+  Wire::Collect(OwnEvents::Turn::kNext);
+}
 
 size_t Call::message_size() const { return wire_->incoming.Length(); }
 
@@ -152,6 +161,7 @@ void Call::Write(Buffer message, bool more) {
   // The first write carries the headers, and would never complete if it were held back.
   if (std::exchange(wire_->has_written, true) && more) options.set_buffer_hint();
   wire_->stream.Write(HandOver(std::move(message)), options, wire_->written.For(*this));
+  Wire::Collect(OwnEvents::Turn::kLast);
 }
 
 void Call::WriteHeaders() { wire_->stream.SendInitialMetadata(wire_->written.For(*this)); }
@@ -232,25 +242,20 @@ class Poller {
 
   void Poll(uint32_t thread) {
     pthread_setname_np(pthread_self(), "gemvd-transport");
-    void* tag = nullptr;
-    bool ok = false;
-    const auto handle = [&] { HandleWithWakes(*static_cast<Wire::Event*>(tag), ok); };
-    for (;; handle()) {
-      staffing_.WaitUntilNeeded(thread);
-      if (!queue_->Next(&tag, &ok)) return;
-      while (staffing_.Needs(thread, Staffing::Clock::now())) {
-        // Unlike Next, this keeps the first event that `handle` causes for this thread.
-        const auto next = queue_->DoThenAsyncNext(handle, &tag, &ok, Never());
-        if (next != grpc::CompletionQueue::GOT_EVENT) return;
-      }
+    OwnEvents own_events(*queue_);
+    Wire::own_events = &own_events;
+    while (true) {
+      if (!staffing_.Needs(thread, Staffing::Clock::now())) staffing_.WaitUntilNeeded(thread);
+      OwnEvents::Completion first{};
+      if (!queue_->Next(&first.tag, &first.ok)) break;
+      own_events.HandleFrom(first, [this](OwnEvents::Completion completion) {
+        Wire::Event& event = *static_cast<Wire::Event*>(completion.tag);
+        Wire::handled_here = event.wire;
+        Handle(event, completion.ok);
+        Wire::handled_here = nullptr;
+      });
     }
-  }
-
-  void HandleWithWakes(Wire::Event& event, bool ok) {
-    Wire::handled_here = event.wire;
-    Handle(event, ok);
-    while (Wire::woken_here) Wake(std::exchange(Wire::woken_here, nullptr));
-    Wire::handled_here = nullptr;
+    Wire::own_events = nullptr;
   }
 
   void Handle(Wire::Event& event, bool ok) {
@@ -317,9 +322,10 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Start(const Options& optio
     builder.AddListeningPort(options.addresses[i], credentials, &ports[i]);
   }
 
+  // Beyond five, contention within gRPC costs plaintext calls more than another thread adds.
   const uint32_t threads = options.threads != 0
                                ? options.threads
-                               : std::clamp(std::thread::hardware_concurrency() / 2, 2U, 8U);
+                               : std::clamp(std::thread::hardware_concurrency() / 2, 2U, 5U);
   std::unique_ptr<Transport> transport(new Transport);
   transport->poller_ = std::make_unique<Poller>(builder, threads, std::move(router));
   if (!transport->poller_->listening()) {

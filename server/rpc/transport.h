@@ -92,7 +92,7 @@ class Transport {
     std::vector<std::string> addresses;
     // Called once for each address. Null means plaintext.
     std::function<std::shared_ptr<grpc::ServerCredentials>()> new_credentials;
-    // The most that work at once. 0 means half of the cores, from 2 to 8.
+    // The most that work at once. 0 means half of the cores, from 2 to 5.
     uint32_t threads = 0;
     uint32_t max_message_bytes = kMaxMessageBytes;
     // For messages still arriving. Near it, flow control slows callers; past it, calls are dropped.
