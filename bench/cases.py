@@ -164,6 +164,8 @@ def _top_k(rig: Rig, shape: Shape, count: int) -> Iterator[Comparison]:
     yield Comparison(f"{name} : read + echo", "us", ours, read + echo, 1.25 * read + echo, True)
     # Threads that have slept longer take longer to wake, which the plain echo does not show.
     yield Comparison(f"{name} : busy echo", "us", ours, busy, 0.25 * read + busy, True)
+    ours, echo = (rig.bench("top_k", s, shape, flag, "--spin")["p50_us"] for s in servers[:2])
+    yield Comparison(f"{name} : with --spin", "us", ours, read + echo, 1.25 * read + echo, True)
 
 
 def neighbours(rig: Rig) -> Iterator[Comparison]:

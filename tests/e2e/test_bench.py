@@ -61,6 +61,8 @@ def proxy(server, on_reply):
         ["--shape=70x48x3", "--vectors=2", "--x_type=bf16", "--c_type=f32"],
         ["--shape=3000x16", "--vectors=2", "--top_k=500"],
         ["--shape=1x16", "--top_k=4", "--rate=500"],
+        [SHAPE, "--spin"],
+        [SHAPE, "--spin", "--stream", "--rate=500", "--connections=1"],
     ],
     ids=" ".join,
 )
@@ -68,6 +70,7 @@ def test_run_is_verified_and_leaves_nothing(shared_server, flags):
     before = shared_server.metric("gemvd_vectors_total")
     run = json.loads(bench(shared_server.address, *flags, "--duration=300ms").stdout)
     assert run["verified"] > 0
+    assert run["spin"] == ("--spin" in flags)
     assert run["errors"] == {}
     assert 0 < run["p50_us"] <= run["p99_us"] <= run["p999_us"] <= run["max_us"]
     assert run["requests"] * run["vectors"] <= shared_server.metric("gemvd_vectors_total") - before
@@ -182,6 +185,6 @@ def test_service_script_runs_every_kind_of_case(tmp_path):
     command += [f"--build={BUILD_DIR}", f"--device={DEVICE}", f"--store_in={tmp_path}"]
     subprocess.run([*command, "--cases=latency,neighbours,top_k_head"], check=True)
     written = json.loads(report.read_text())
-    assert len(written["results"]) == 9
+    assert len(written["results"]) == 10
     assert all((run["verified"] > 0) == (run["server"] == "gemvd") for run in written["runs"])
     assert list(tmp_path.iterdir()) == [report]
