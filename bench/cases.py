@@ -173,7 +173,8 @@ def neighbours(rig: Rig) -> Iterator[Comparison]:
 
     shape = rig.shapes.main
     address = rig.address("gemvd", shape)
-    half_load = (shape, "--stream", f"--rate={rig.peak('gemvd') / 2}")
+    # A new generator falls behind while it faults its memory in, and needs time to catch up.
+    half_load = (shape, "--stream", f"--rate={rig.peak('gemvd') / 2}", f"--warmup={rig.seconds}s")
     weight_id = f"gemvctl-bench/kept/{shape}x1/0"
     # The echo shares only the machine with the uploads, so it shows what that alone costs.
     for server, name, neighbour in (
