@@ -76,7 +76,11 @@ class Ring {
   __device__ uint32_t end() const { return end_; }
 
   // The producer warp: BeginFill, copies to offsets in the stage, EndFill.
-  __device__ void BeginFill() const { ptx::WaitForPhase(slot_ + kEmptied, parity_ ^ 1); }
+  __device__ void BeginFill() const {
+    ptx::WaitForPhase(slot_ + kEmptied, parity_ ^ 1);
+    // PTX requires a fence somewhere between the consumers' loads and the copy engine's writes.
+    if constexpr (Copier::kNeedsFence) ptx::FenceForAsyncAccess();
+  }
 
   __device__ void Copy(uint32_t offset, const uint8_t* from, uint32_t bytes,
                        ptx::CachePolicy policy) const {

@@ -30,6 +30,13 @@
 
 namespace gemvd::cuda::wide {
 
+// One barrier is enough. But beside wgmma, racecheck before version 2026.1 now and then overlooks a
+// single one, and the second costs no time that can be measured.
+__device__ inline void SyncAllCrews() {
+  SyncConsumers();
+  SyncConsumers();
+}
+
 template <int kVectors>
 struct Workspace {
   static constexpr int kGroups = kVectors / kGroupVectors;
@@ -90,7 +97,7 @@ class Consumer {
       Multiplier::Wait(sums);
 
       // Frees the crew's slabs, and the first time, the last tiles' sums as well.
-      SyncConsumers();
+      SyncAllCrews();
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         ForEachSum(sums[group], [&](uint32_t vector, uint32_t row, float sum) {
@@ -202,12 +209,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1) Gemv(const __grid_constant__
       HoldOutputs(job, outputs);
       for (uint32_t tile = first_tile; tile < end_tile; tile += kTiles) {
         consumer.SumPart(job);
-        // One barrier is enough, but racecheck now and then overlooks it.
-        SyncConsumers();
-        SyncConsumers();
+        SyncAllCrews();
         StoreRows(job, workspace, outputs, tile * kTileRows, min(end_tile * kTileRows, job.rows));
       }
-      SyncConsumers();  // The next job replaces the outputs.
+      SyncAllCrews();  // The next job replaces the outputs.
     });
   }
 }
