@@ -38,9 +38,9 @@ std::shared_ptr<uint8_t[]> ResultPool::Take(size_t bytes) {
   return nullptr;
 }
 
-bool ResultPool::Holds(Bytes bytes) const {
+bool ResultPool::Holds(const uint8_t* address) const {
   const uintptr_t offset =
-      reinterpret_cast<uintptr_t>(bytes.data()) - reinterpret_cast<uintptr_t>(memory_.get());
+      reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(memory_.get());
   return offset < taken_.size() * kMaxBlockBytes;
 }
 

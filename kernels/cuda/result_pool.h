@@ -14,8 +14,6 @@
 #include <memory>
 #include <vector>
 
-#include "kernels/nvfp4/types.h"
-
 namespace gemvd::cuda {
 
 class ResultPool : public std::enable_shared_from_this<ResultPool> {
@@ -29,8 +27,7 @@ class ResultPool : public std::enable_shared_from_this<ResultPool> {
   // Null if there is no room, or `bytes` is 0 or above kMaxBlockBytes.
   std::shared_ptr<uint8_t[]> Take(size_t bytes);
 
-  // For bytes that lie within one allocation, whether that is a block of this pool.
-  bool Holds(Bytes bytes) const;
+  bool Holds(const uint8_t* address) const;
 
  private:
   const std::shared_ptr<uint8_t> memory_;

@@ -104,7 +104,8 @@ Output RoundTrip::PlaceResults(const Work& work, const Column& column, double fa
   const FloatType type = column.product->c_type;
   const MutableBytes c =
       column.product->c.subspan(work.first_row * SizeOf(type), work.rows * SizeOf(type));
-  if (gpu_.result_pool->Holds(c) && reinterpret_cast<uintptr_t>(c.data()) % SizeOf(type) == 0) {
+  if (gpu_.result_pool->Holds(c.data()) &&
+      reinterpret_cast<uintptr_t>(c.data()) % SizeOf(type) == 0) {
     return {c.data(), factor, OutputTypeOf(type)};
   }
   const auto results = results_.Take<uint8_t>(c.size());
@@ -115,7 +116,8 @@ Output RoundTrip::PlaceResults(const Work& work, const Column& column, double fa
 absl::Status RoundTrip::Run(const Errand& errand) {
   absl::Status status = LaunchKernels();
   errand();
-  if (status.ok()) status = Wait();
+  // Even after a failed launch, an earlier one may be writing to the callers' memory.
+  status.Update(Wait());
   if (status.ok()) Deliver();
   for (Arena* arena : {&input_, &scratch_, &results_}) arena->Clear();
   schedule_.Clear();

@@ -16,11 +16,9 @@ class Buffer {
  public:
   Buffer() = default;
   // The bytes start undefined.
-  explicit Buffer(size_t size) : Buffer(nullptr, size) {}
-  // In `storage`, which has at least `size` bytes, unless that is null.
+  explicit Buffer(size_t size) : Buffer(std::make_shared_for_overwrite<uint8_t[]>(size), size) {}
   Buffer(std::shared_ptr<uint8_t[]> storage, size_t size)
-      : storage_(storage ? std::move(storage) : std::make_shared_for_overwrite<uint8_t[]>(size)),
-        bytes_(storage_.get(), size) {}
+      : storage_(std::move(storage)), bytes_(storage_.get(), size) {}
   Buffer(Buffer&&) = default;
   Buffer& operator=(Buffer&&) = default;
 

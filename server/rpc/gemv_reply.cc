@@ -25,9 +25,11 @@ uint64_t BufferBytes(const GemvPlan& plan, std::string_view version) {
   return kMargin + ResultBytes(plan) + RowCount(plan) * kMaxRowBytes + version.size() + kMargin;
 }
 
-Buffer NewBuffer(size_t bytes, Backend* backend) {
-  const size_t padded = kPadding + bytes;
-  Buffer buffer(backend != nullptr ? backend->NewResultMemory(padded) : nullptr, padded);
+// The back end's memory is for results that its device writes, which top rows are not.
+Buffer NewBuffer(const GemvPlan& plan, std::string_view version, Backend* backend) {
+  const size_t bytes = kPadding + BufferBytes(plan, version);
+  auto lent = backend != nullptr && !plan.has_rows ? backend->NewResultMemory(bytes) : nullptr;
+  Buffer buffer = lent ? Buffer(std::move(lent), bytes) : Buffer(bytes);
   buffer.Keep(buffer.bytes().subspan(kPadding));
   return buffer;
 }
@@ -84,7 +86,7 @@ absl::StatusOr<uint64_t> GemvReply::BytesFor(const GemvPlan& plan,
 GemvReply::GemvReply(const GemvPlan& plan, std::string_view weight_version, Backend* backend)
     : plan_(plan),
       weight_version_(weight_version),
-      buffer_(NewBuffer(BufferBytes(plan, weight_version), backend)),
+      buffer_(NewBuffer(plan, weight_version, backend)),
       rows_(RowCount(plan)) {}
 
 MutableBytes GemvReply::c(uint32_t vector) const {

@@ -24,7 +24,7 @@ class OwnEvents {
   };
   enum class Turn { kNext, kLast };
 
-  // After this many, about a millisecond, a busy stream waits in the shared queue behind other
+  // After this many, a busy stream waits in the shared queue behind other
   // calls.
   static constexpr int kMostInARow = 128;
 

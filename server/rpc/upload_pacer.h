@@ -20,9 +20,12 @@ class UploadPacer {
   // So that no rate or chunk can hold up a shutdown for long.
   static constexpr absl::Duration kLongestPause = absl::Seconds(1);
 
+  // A batch's time is known only at its end, so up to this much counts for later chunks.
+  static constexpr absl::Duration kLongestBatch = absl::Seconds(1);
+
   struct Reading {
     absl::Time now;
-    // Of all batches so far.
+    // Of all batches that have ended.
     absl::Duration compute_time;
   };
 
@@ -35,6 +38,7 @@ class UploadPacer {
  private:
   const uint64_t busy_bytes_per_second_;
   Reading last_;
+  absl::Duration uncounted_;
   absl::Duration owed_;
 };
 

@@ -167,6 +167,14 @@ TEST_P(LargeTest, TopRowsOfHundredsOfThousands) {
   ExpectTopRowsEqualSort({&weight, 0, RandomNvfp4Vector(32, 2)}, {1, 10, 100, kMaxTopK});
 }
 
+// A block of the GPU's selection takes 16,384 rows.
+TEST_P(LargeTest, TopRowsAroundOneBlockOfTheSelection) {
+  for (const uint32_t m : {16383, 16384, 16385}) {
+    const LoadedWeight weight = Load(RandomWeight({m, 32}, m));
+    ExpectTopRowsEqualSort({&weight, 0, RandomNvfp4Vector(32, m)}, {1, kMaxTopK});
+  }
+}
+
 // Every row ties with or beats all before it, so nothing can be passed over early.
 TEST_P(LargeTest, TopRowsOfRisingAndOfEqualScores) {
   HostWeight host = ZeroWeight({200003, 16, 2});

@@ -100,7 +100,8 @@ class Ring {
     return ptx::SharedPointer<T>(slot_ + offset);
   }
 
-  // The copy engine's next write could overtake loads that still wait their turn. So this fences...
+  // The producer's fence does not hold the copy engine back for a consumer's loads that still wait
+  // their turn. So this fences too, which also shows the thread's stores to wgmma...
   __device__ void EndRead() {
     if constexpr (Copier::kNeedsFence) ptx::FenceForAsyncAccess();
     Release(0);

@@ -103,6 +103,7 @@ __global__ void __launch_bounds__(kSelectThreads) Select(const SelectArguments j
   Candidate* kept =
       job.kept + blockIdx.y * SelectedCount(job.count, job.keep) + blockIdx.x * job.keep;
   // The keys fill the registers, so the few that are kept are read again.
+  static_assert(kItems <= 32);
   uint32_t chosen = 0;
 #pragma unroll
   for (int i = 0; i < kItems; ++i) chosen |= uint32_t{keys[i] >= least} << i;

@@ -36,10 +36,10 @@ TEST_F(ResultPoolTest, RefusesNothingAndMoreThanABlock) {
 }
 
 TEST_F(ResultPoolTest, HoldsItsFirstAndLastByteAndNeitherNeighbour) {
-  EXPECT_FALSE(pool_->Holds({first_ - 1, 1}));
-  EXPECT_TRUE(pool_->Holds({first_, 1}));
-  EXPECT_TRUE(pool_->Holds({first_ + kBytes - 1, 1}));
-  EXPECT_FALSE(pool_->Holds({first_ + kBytes, 1}));
+  EXPECT_FALSE(pool_->Holds(first_ - 1));
+  EXPECT_TRUE(pool_->Holds(first_));
+  EXPECT_TRUE(pool_->Holds(first_ + kBytes - 1));
+  EXPECT_FALSE(pool_->Holds(first_ + kBytes));
 }
 
 TEST_F(ResultPoolTest, ABlockKeepsTheMemoryAlive) {

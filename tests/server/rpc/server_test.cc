@@ -7,6 +7,7 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <future>
 #include <memory>
 #include <string>
@@ -100,8 +101,10 @@ class ServerTest : public testing::Test {
   ServerTest() {
     options.transport = {.addresses = {"127.0.0.1:0"}, .threads = 2};
     options.weights.store_directory = directory.path();
-    options.weights.disk =
-        Disk([this](DiskCall, const auto&) { return disk_gate.Pass().raw_code(); });
+    options.weights.disk = Disk([this](DiskCall call, const auto&) {
+      if (call == DiskCall::kWrite) on_disk_write();
+      return disk_gate.Pass().raw_code();
+    });
     options.failure_delay = absl::Milliseconds(300);
   }
 
@@ -240,6 +243,7 @@ class ServerTest : public testing::Test {
   TemporaryDirectory directory;
   WatchedBackend backend;
   Gate disk_gate;
+  std::function<void()> on_disk_write = [] {};
   Security security;
   Server::Options options;
   std::unique_ptr<Server> server;
@@ -265,11 +269,43 @@ TEST_F(ServerTest, RepliesLieInTheBackEndsMemoryUntilTheyAreSent) {
   Pending call = OccupyDevice();
   EXPECT_EQ(backend.loans, 1);
   EXPECT_EQ(backend.batches()[0].products[0].c.data() - backend.last_loan, 128);
-  Release(call);
   Stream stream(*stub);
   stream.Send(2, "w");
+  AwaitDepth(1);
+  EXPECT_EQ(backend.loans, 2);
+  Release(call);
   stream.ExpectReply(2);
   Await([&] { return backend.loans == 0; });
+}
+
+TEST_F(ServerTest, CancelledStreamKeepsItsReplysMemoryWhileTheDeviceMayWriteIt) {
+  backend.lends = true;
+  StartWithWeight();
+  backend.run_gate.Block();
+  Stream stream(*stub);
+  stream.Send(1, "w");
+  backend.run_gate.AwaitArrivals(1);
+  stream.Send(2, "w");
+  AwaitDepth(1);
+  stream.context.TryCancel();
+  Await([&] { return backend.loans < 2; });
+  EXPECT_EQ(backend.loans, 1);
+  backend.run_gate.Release();
+  Await([&] { return backend.loans == 0; });
+}
+
+TEST_F(ServerTest, UploadPausesAfterTheDeviceHasBeenBusy) {
+  options.busy_upload_bytes_per_second = 1;
+  StartWithWeight();
+  Pending call = OccupyDevice();
+  const auto start = std::chrono::steady_clock::now();
+  // The batch ends as the first chunk is written; the write before it reserves the file's room.
+  int writes = 0;
+  on_disk_write = [&] {
+    if (++writes == 2) Release(call);
+  };
+  EXPECT_OK(Upload("other"));
+  EXPECT_GE(std::chrono::steady_clock::now() - start, milliseconds(1000));
 }
 
 TEST_F(ServerTest, CallsThatArriveWhileTheDeviceIsBusyShareOneLaunch) {

@@ -33,6 +33,18 @@ TEST_F(UploadPacerTest, TwoBusyLanesSlowItNoMoreThanOne) {
   EXPECT_EQ(PauseAfter(4000, 2), Milliseconds(4));
 }
 
+TEST_F(UploadPacerTest, LongBatchCountsForAsManyChunksAsItLasted) {
+  EXPECT_EQ(PauseAfter(4000, 3), Milliseconds(4));
+  for (int i = 0; i < 2; ++i) EXPECT_EQ(PauseAfter(4000, 0), Milliseconds(4));
+  EXPECT_EQ(PauseAfter(4000, 0), absl::ZeroDuration());
+}
+
+TEST_F(UploadPacerTest, LongLoadIsSoonForgotten) {
+  EXPECT_EQ(PauseAfter(4000, 1e6), Milliseconds(4));
+  EXPECT_GT(PauseAfter(4000, 0, UploadPacer::kLongestBatch), absl::ZeroDuration());
+  EXPECT_EQ(PauseAfter(4000, 0), absl::ZeroDuration());
+}
+
 TEST_F(UploadPacerTest, ShortPausesAddUp) {
   EXPECT_EQ(PauseAfter(600, 1), absl::ZeroDuration());
   EXPECT_EQ(PauseAfter(600, 1), Microseconds(1200));
