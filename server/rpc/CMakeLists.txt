@@ -1,4 +1,4 @@
-gemvd_library(gemvd_staffing SOURCES staffing.cc PUBLIC Threads::Threads)
+gemvd_library(gemvd_staffing SOURCES staffing.cc thread_group.cc PUBLIC Threads::Threads)
 gemvd_library(gemvd_upload_pacer SOURCES upload_pacer.cc PUBLIC absl::time)
 
 gemvd_library(gemvd_transport

@@ -24,8 +24,7 @@ class OwnEvents {
   };
   enum class Turn { kNext, kLast };
 
-  // After this many, a busy stream waits in the shared queue behind other
-  // calls.
+  // After this many, a busy stream waits in the shared queue behind other calls.
   static constexpr int kMostInARow = 128;
 
   explicit OwnEvents(grpc::CompletionQueue& queue) : queue_(queue.cq()) {}

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <atomic>
 #include <climits>
-#include <ctime>
 #include <thread>
 #include <utility>
 
@@ -23,6 +22,7 @@
 #include "server/rpc/address.h"
 #include "server/rpc/own_events.h"
 #include "server/rpc/staffing.h"
+#include "server/rpc/thread_group.h"
 #include "server/rpc/turnstile.h"
 
 namespace gemvd {
@@ -30,17 +30,6 @@ namespace {
 
 gpr_timespec Immediately() { return gpr_inf_past(GPR_CLOCK_MONOTONIC); }
 gpr_timespec Never() { return gpr_inf_future(GPR_CLOCK_MONOTONIC); }
-
-std::chrono::nanoseconds CpuTime(std::vector<std::thread>& threads) {
-  std::chrono::nanoseconds total{};
-  for (std::thread& thread : threads) {
-    clockid_t clock{};
-    timespec time{};
-    if (pthread_getcpuclockid(thread.native_handle(), &clock) == 0) clock_gettime(clock, &time);
-    total += std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-  }
-  return total;
-}
 
 grpc::ByteBuffer HandOver(Buffer message) {
   const MutableBytes bytes = message.bytes();
@@ -196,9 +185,9 @@ class Poller {
   Poller(grpc::ServerBuilder& builder, uint32_t threads, Transport::Router router)
       : router_(std::move(router)),
         queue_(builder.AddCompletionQueue()),
-        staffing_(threads, [this] { return CpuTime(threads_); }, Staffing::Clock::now()) {
+        staffing_(threads, [this] { return threads_.CpuTime(); }, Staffing::Clock::now()) {
     server_ = builder.RegisterAsyncGenericService(&service_).BuildAndStart();
-    for (uint32_t i = 0; i < threads; ++i) threads_.emplace_back(&Poller::Poll, this, i);
+    threads_.Start(threads, [this](uint32_t thread) { Poll(thread); });
     // Each accepted call is replaced at once; the spares absorb bursts.
     for (uint32_t i = 0; listening() && i < 4 * threads; ++i) Accept();
   }
@@ -217,7 +206,7 @@ class Poller {
     wires_.Wait();
     staffing_.RecallAll();
     queue_->Shutdown();
-    for (std::thread& thread : threads_) thread.join();
+    threads_.Join();
   }
 
   bool listening() const { return server_ != nullptr; }
@@ -308,7 +297,7 @@ class Poller {
   // No operation may start once the queue is shut down, so it stays open while any wire lives.
   Turnstile wires_;
   Staffing staffing_;
-  std::vector<std::thread> threads_;
+  ThreadGroup threads_;
 };
 
 absl::StatusOr<std::unique_ptr<Transport>> Transport::Start(const Options& options, Router router) {

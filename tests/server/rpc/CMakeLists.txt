@@ -1,6 +1,9 @@
 gemvd_test(server_test
   SOURCES server_test.cc
   LIBRARIES gemvd_health_messages gemvd_server gemvd_stubs)
-gemvd_test(staffing_test SOURCES staffing_test.cc LIBRARIES gemvd_staffing LABEL threads)
+gemvd_test(staffing_test
+  SOURCES staffing_test.cc thread_group_test.cc
+  LIBRARIES gemvd_staffing
+  LABEL threads)
 gemvd_test(upload_pacer_test SOURCES upload_pacer_test.cc LIBRARIES gemvd_upload_pacer)
 gemvd_test(own_events_test SOURCES own_events_test.cc LIBRARIES gemvd_transport gRPC::grpc++)
