@@ -107,6 +107,14 @@ class Rig:
         )
         return float(run["vectors_per_second"])
 
+    def at_rate(self, rate: float) -> tuple[str, ...]:
+        """Flags for an open loop over streams.
+
+        With no limit in flight, one stall can end the run: the backlog takes fresh memory, whose
+        page faults slow the generator, so that the backlog grows.
+        """
+        return "--stream", f"--rate={rate}", f"--concurrency={self.in_flight}"
+
     def peak(self, server: str) -> float:
         """Requests a second of one vector on the main shape, measured only if not yet known."""
         rates: list[float] = [
@@ -174,7 +182,7 @@ def neighbours(rig: Rig) -> Iterator[Comparison]:
     shape = rig.shapes.main
     address = rig.address("gemvd", shape)
     # A new generator falls behind while it faults its memory in, and needs time to catch up.
-    half_load = (shape, "--stream", f"--rate={rig.peak('gemvd') / 2}", f"--warmup={rig.seconds}s")
+    half_load = (shape, *rig.at_rate(rig.peak("gemvd") / 2), f"--warmup={rig.seconds}s")
     weight_id = f"gemvctl-bench/kept/{shape}x1/0"
     # The echo shares only the machine with the uploads, so it shows what that alone costs.
     for server, name, neighbour in (
@@ -199,7 +207,7 @@ def sweep(rig: Rig) -> Iterator[Comparison]:
     ):
         peak = rig.peak(server)
         for load in loads:
-            rig.bench("sweep", server, rig.shapes.main, "--stream", f"--rate={load * peak}")
+            rig.bench("sweep", server, rig.shapes.main, *rig.at_rate(load * peak))
     yield from ()
 
 

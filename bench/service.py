@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--quick", action="store_true", help="one repeat, without top_k_table and sweep")
     add("--small", action="store_true", help="small shapes, to try it on a CPU")
     add("--connections", type=int, default=0, help="default: half of the cores, up to 8")
-    add("--in_flight", type=int, default=512, help="requests at full load")
+    add("--in_flight", type=int, default=512, help="at full load, and the most at a fixed rate")
     add("--transport_threads", type=int, default=0, help="of both gemvd and the echo")
     add("--gemvd_flag", action="append", default=[], help="as in --gemvd_flag=--max_batch=32")
     add("--read_gbps", type=float, help="the device's read floor, in place of gemv_kernel_bench's")

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -148,6 +149,25 @@ def test_open_loop_keeps_sending_to_a_stalled_server_and_counts_failures(shared_
     assert run["max_us"] > 395_000
 
 
+@pytest.mark.parametrize("connections", [1, 2, 4])
+def test_open_loop_keeps_to_its_concurrency_and_counts_the_wait(shared_server, connections):
+    held, most_held = [], []
+
+    # Three at a time can answer 60 a second, and 200 are due.
+    def hold(reply, _context):
+        held.append(reply)
+        most_held.append(len(held))
+        time.sleep(0.05)
+        held.pop()
+
+    flags = ["--rate=200", "--concurrency=3", f"--connections={connections}", "--duration=500ms"]
+    with proxy(shared_server, hold) as address:
+        run = json.loads(bench(address, SHAPE, *flags).stdout)
+    assert max(most_held) == run["concurrency"] == 3
+    assert run["unsent"] > 0
+    assert run["max_us"] > 200_000
+
+
 def test_failure_during_the_warm_up_fails_the_run(shared_server):
     replies = []
 
@@ -170,7 +190,7 @@ def test_failure_during_the_warm_up_fails_the_run(shared_server):
         (["--vectors=0"], "--vectors"),
         (["--rate=nan"], "--rate"),
         (["--duration=inf"], "--duration"),
-        (["--rate=5", "--concurrency=2"], "not both"),
+        (["--concurrency=65537"], "--concurrency"),
         (["--weight_id=w", "--keep"], "excludes"),
     ],
 )

@@ -83,7 +83,7 @@ class BenchCommand final : public Command {
         {"c_type=TYPE", &c_type_, "of the results: f32, f16 or bf16"},
         {"top_k=N", &top_k_, "ask for only each vector's N largest results"},
         {"stream", &stream_, "use StreamGemv in place of a Gemv call for each request"},
-        {"concurrency=N", &concurrency_, "closed loop: keep N requests in flight (default 1)"},
+        {"concurrency=N", &concurrency_, "requests in flight (default 1); with --rate, the most"},
         {"rate=N", &rate_, "open loop: send N requests a second, answered or not"},
         {"connections=N", &connections_, "sockets, a thread each (default: half the cores, to 8)"},
         {"spin", &spin_, "poll for replies and never sleep, at a core for each connection"},
@@ -120,20 +120,20 @@ class BenchCommand final : public Command {
     RETURN_IF_ERROR(CheckRange("--warmup in seconds", absl::ToDoubleSeconds(warmup_), 0, kWeek));
     RETURN_IF_ERROR(
         CheckRange("--duration in seconds", absl::ToDoubleSeconds(duration_), 0.001, kWeek));
-    if (rate_ > 0 && concurrency_ > 0) return UsageError("give --rate or --concurrency, not both");
 
-    const uint32_t concurrency = std::max(concurrency_, 1U);
+    const uint32_t concurrency = rate_ > 0 ? concurrency_ : std::max(concurrency_, 1U);
     const uint32_t connections = connections_ > 0
                                      ? connections_
                                      : std::clamp(std::thread::hardware_concurrency() / 2, 1U, 8U);
-    return LoadOptions{.client = call.client_options,
-                       .streaming = stream_,
-                       .spin = spin_,
-                       .connections = rate_ > 0 ? connections : std::min(connections, concurrency),
-                       .concurrency = concurrency,
-                       .rate = rate_,
-                       .warmup = absl::ToChronoNanoseconds(warmup_),
-                       .duration = absl::ToChronoNanoseconds(duration_)};
+    return LoadOptions{
+        .client = call.client_options,
+        .streaming = stream_,
+        .spin = spin_,
+        .connections = concurrency > 0 ? std::min(connections, concurrency) : connections,
+        .concurrency = concurrency,
+        .rate = rate_,
+        .warmup = absl::ToChronoNanoseconds(warmup_),
+        .duration = absl::ToChronoNanoseconds(duration_)};
   }
 
   absl::StatusOr<Workload::Options> ChooseWorkload(const Client& client) const {

@@ -26,6 +26,7 @@ constexpr absl::Duration kDefaultPatience = absl::Seconds(30);
 // What the unanswered requests of an open loop may take, with gRPC's state for each.
 constexpr uint64_t kBacklogBytes = 1 << 30;
 constexpr uint64_t kBytesPerCall = 16 << 10;
+constexpr nanoseconds kWaitForRoom = std::chrono::microseconds(200);
 
 // Times count from `origin`, when the warm-up begins. A request's time is also its id and its key.
 struct Run {
@@ -52,7 +53,7 @@ class Connection {
     if (options.rate > 0) {
       sender = std::jthread(&Connection::SendAtRate, this);
     } else {
-      for (uint32_t i = index_; i < options.concurrency; i += options.connections) Send(run_.now());
+      for (uint32_t i = 0; i < ShareOfConcurrency(); ++i) Send(run_.now());
     }
     const absl::Duration timeout = options.client.timeout;
     const absl::Duration patience =
@@ -100,6 +101,18 @@ class Connection {
     return absl::Now() + absl::FromChrono(std::min(wait, kPollInterval));
   }
 
+  uint32_t ShareOfConcurrency() const {
+    const LoadOptions& options = run_.options;
+    return (options.concurrency + options.connections - 1 - index_) / options.connections;
+  }
+
+  // Of an open loop. A request that this holds back is still timed from when it was due.
+  uint64_t MaxUnanswered() const {
+    if (run_.options.concurrency > 0) return ShareOfConcurrency();
+    const uint64_t bytes_each = run_.workload.request_bytes() + kBytesPerCall;
+    return 1 + kBacklogBytes / run_.options.connections / bytes_each;
+  }
+
   void Send(nanoseconds time) {
     ++unanswered_;
     stream_->Send(time.count(), run_.workload.Request(time.count()));
@@ -110,8 +123,7 @@ class Connection {
     // By default the kernel may add 50 us to a sleep, which would count as the server's.
     prctl(PR_SET_TIMERSLACK, 1);
     const LoadOptions& options = run_.options;
-    const uint64_t max_unanswered =
-        1 + kBacklogBytes / options.connections / (run_.workload.request_bytes() + kBytesPerCall);
+    const uint64_t max_unanswered = MaxUnanswered();
     for (uint64_t turn = index_; !run_.stop;) {
       const double due_ns = turn * 1e9 / options.rate;
       if (due_ns >= run_.end().count()) return;
@@ -123,7 +135,7 @@ class Connection {
         Send(due);
         turn += options.connections;
       } else if (now < run_.end()) {
-        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        std::this_thread::sleep_for(kWaitForRoom);
       } else {
         const std::chrono::duration<double> missed = run_.end() - std::max(due, options.warmup);
         result_.unsent = std::ceil(missed.count() * options.rate / options.connections);

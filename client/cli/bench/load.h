@@ -30,7 +30,7 @@ struct LoadOptions {
   // Polls for replies without pause, so that the time to wake a core is not measured.
   bool spin = false;
   uint32_t connections = 1;
-  // Of a closed loop: requests in flight, over all connections.
+  // Requests in flight, over all connections. For an open loop it is the most, or zero for any.
   uint32_t concurrency = 1;
   // Requests a second, over all connections. Zero: a closed loop.
   double rate = 0;
