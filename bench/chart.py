@@ -3,6 +3,7 @@
 
 import argparse
 import json
+import math
 from pathlib import Path
 
 import matplotlib  # type: ignore[import-untyped, import-not-found, unused-ignore]
@@ -35,8 +36,13 @@ def draw_kernels(plot: axes.Axes, rows: list[Json]) -> None:
 
 
 def draw_sweep(plot: axes.Axes, report: Json) -> None:
-    """Latency against throughput."""
-    sweep = [run for run in report["runs"] if run["label"] == "sweep"]
+    """Latency against throughput, of the runs that kept to their rate."""
+    sweep = [
+        run
+        for run in report["runs"]
+        if run["label"] == "sweep"
+        and math.isclose(run["requests_per_second"], run["rate"], rel_tol=0.05)
+    ]
     if not sweep:
         raise SystemExit("the JSON has no sweep; run service.py with the case `sweep`")
     for server, (name, colour) in SERVERS.items():
