@@ -182,7 +182,7 @@ def neighbours(rig: Rig) -> Iterator[Comparison]:
     shape = rig.shapes.main
     address = rig.address("gemvd", shape)
     # A new generator falls behind while it faults its memory in, and needs time to catch up.
-    half_load = (shape, *rig.at_rate(rig.peak("gemvd") / 2), f"--warmup={rig.seconds}s")
+    half_load = (*rig.at_rate(rig.peak("gemvd") / 2), f"--warmup={rig.seconds}s")
     weight_id = f"gemvctl-bench/kept/{shape}x1/0"
     # The echo shares only the machine with the uploads, so it shows what that alone costs.
     for server, name, neighbour in (
@@ -190,9 +190,9 @@ def neighbours(rig: Rig) -> Iterator[Comparison]:
         ("echo", "uploads", churning(address, *shape)),
         ("gemvd", "an unread stream", never_reading(address, weight_id, shape.k)),
     ):
-        quiet = rig.bench("half load", server, *half_load)["p99_us"]
+        quiet = rig.bench("half load", server, shape, *half_load)["p99_us"]
         with neighbour as tally:
-            run = rig.bench(f"half load with {name}", server, *half_load)
+            run = rig.bench(f"half load with {name}", server, shape, *half_load)
         run.update(tally)
         title = f"{server}'s p99 beside {name} : quiet"
         yield Comparison(title, "us", run["p99_us"], quiet, 1.5 * quiet, True)
