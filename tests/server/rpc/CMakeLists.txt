@@ -1,5 +1,5 @@
 gemvd_test(server_test
-  SOURCES server_test.cc
+  SOURCES server_calls_test.cc server_lifecycle_test.cc
   LIBRARIES gemvd_health_messages gemvd_server gemvd_stubs)
 gemvd_test(staffing_test
   SOURCES staffing_test.cc thread_group_test.cc
