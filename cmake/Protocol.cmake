@@ -1,4 +1,4 @@
-# Finds gRPC and Protobuf, and turns .proto files into libraries.
+# Finds gRPC, Protobuf and OpenSSL, and turns .proto files into libraries.
 
 # Protobuf 22 and later must be found by its own config file; Debian 12's has none.
 find_package(Protobuf CONFIG QUIET)
@@ -6,6 +6,7 @@ if(NOT Protobuf_FOUND)
   find_package(Protobuf MODULE REQUIRED)
 endif()
 find_package(gRPC CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
 
 # All the generated code, for tools that read sources without building them.
 add_custom_target(gemvd_generated)

@@ -1,5 +1,5 @@
-// Settings of a whole process that make it faster at gRPC. They are for a program's main to apply,
-// never for a library.
+// Settings of a whole process that suit it to gRPC. They are for a program's main to apply first of
+// all, never for a library.
 
 #ifndef GEMVD_PROTO_PROCESS_TUNING_H_
 #define GEMVD_PROTO_PROCESS_TUNING_H_
@@ -7,10 +7,13 @@
 #include <malloc.h>
 
 #include <absl/synchronization/mutex.h>
+#include <openssl/crypto.h>
 
 namespace gemvd {
 
 inline void TuneProcessForMessages() {
+  // gRPC's threads can outlive main, and crash if OpenSSL has cleaned up at exit meanwhile.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   // Debian builds Abseil with this on, and then each of gRPC's locks takes a global one as well.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 #ifdef __GLIBC__

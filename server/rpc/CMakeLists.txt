@@ -13,7 +13,6 @@ gemvd_library(gemvd_gemv_codec
 gemvd_proto_library(gemvd_health_messages standard/health.proto)
 gemvd_proto_library(gemvd_reflection_messages standard/reflection.proto)
 
-find_package(OpenSSL REQUIRED)
 gemvd_library(gemvd_rpc
   SOURCES gemv_call.cc gemv_task.cc health.cc library_logs.cc management_call.cc messages.cc
           reflection.cc router.cc service_call.cc stream_gemv_call.cc tls.cc tokens.cc

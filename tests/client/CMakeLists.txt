@@ -7,3 +7,4 @@ gemvd_test(client_test SOURCES client_test.cc LIBRARIES gemvd_client gemvd_stubs
 add_executable(live_client_test live_client_test.cc)
 target_link_libraries(live_client_test PRIVATE gemvd::client GTest::gmock_main GTest::gmock)
 gemvd_test(latencies_test SOURCES latencies_test.cc LIBRARIES gemvd_nvfp4)
+gemvd_test(process_tuning_test SOURCES process_tuning_test.cc LIBRARIES gemvd_process_tuning)
