@@ -57,13 +57,15 @@ absl::Status Dispatcher::Accept(Job& job, Runner preferred, const Errand& errand
   if (!std::ranges::is_sorted(job.products, {}, &Product::matrix)) {
     std::ranges::sort(job.products, {}, &Product::matrix);
   }
-  const uint64_t matrix_bytes = job.products.front().weight->shape().matrix_bytes();
+  // The timer learns of a posted job at its next tick, which must be before the deadline.
+  const Clock::time_point now = Clock::now();
+  if (job.deadline > now + kTick && inbox_.Post(job, now)) return absl::OkStatus();
 
+  const uint64_t matrix_bytes = job.products.front().weight->shape().matrix_bytes();
   Lock lock(mutex_);
   RETURN_IF_ERROR(refusal_);
-  const bool alone = queue_.depth() == 0 && free_slots_.size() == slots_.size();
-  inline_policy_.NoteArrival(alone && !job.reservation.overlapped());
-  queue_.Push(job, Clock::now());
+  EmptyInbox();
+  Enqueue(job, now);
   if (preferred == Runner::kSubmitter && inline_policy_.Allows(matrix_bytes, job.products.size()) &&
       CanLaunch()) {
     RunBatch(lock, Runner::kSubmitter, errand);
@@ -72,9 +74,19 @@ absl::Status Dispatcher::Accept(Job& job, Runner preferred, const Errand& errand
   return absl::OkStatus();
 }
 
+void Dispatcher::Enqueue(Job& job, Clock::time_point arrival) {
+  const bool alone = queue_.depth() == 0 && free_slots_.size() == slots_.size();
+  inline_policy_.NoteArrival(alone && !job.reservation.overlapped());
+  queue_.Push(job, arrival);
+}
+
+void Dispatcher::EmptyInbox() { inbox_.Empty(std::bind_front(&Dispatcher::Enqueue, this)); }
+void Dispatcher::CloseInbox() { inbox_.Close(std::bind_front(&Dispatcher::Enqueue, this)); }
+
 void Dispatcher::Cancel(Job& job) {
   BatchQueue::Finished finished;
   Lock lock(mutex_);
+  EmptyInbox();
   queue_.Abort(job, absl::CancelledError("the request was cancelled"), finished);
   Finish(lock, finished);
 }
@@ -102,8 +114,9 @@ void Dispatcher::Stop() {
   for (std::thread& thread : threads) thread.join();
 }
 
-size_t Dispatcher::queue_depth() const {
+size_t Dispatcher::queue_depth() {
   const Lock lock(mutex_);
+  EmptyInbox();
   return queue_.depth();
 }
 
@@ -133,6 +146,7 @@ void Dispatcher::KeepTime() {
     timer_wakes_at_ = std::min(next_tick, queue_.next_deadline());
     timer_.wait_until(lock, Clock::time_point(timer_wakes_at_));
     const Clock::time_point now = Clock::now();
+    EmptyInbox();
     queue_.Expire(now, finished);
     Finish(lock, finished);
     if (now >= next_tick) {
@@ -165,6 +179,7 @@ void Dispatcher::RunBatch(Lock& lock, Runner runner, const Errand& errand) {
   }
   Slot& slot = *free_slots_.back();
   free_slots_.pop_back();
+  if (free_slots_.empty()) inbox_.Open();
   slot.running = true;
   slot.ticks_running = 0;
   queue_.Take(slot.batch);
@@ -185,6 +200,7 @@ void Dispatcher::RunBatch(Lock& lock, Runner runner, const Errand& errand) {
   BatchQueue::Finished finished;
   finished.reserve(slot.batch.slices.size());
   queue_.Complete(slot.batch, failure_, finished);
+  CloseInbox();
   free_slots_.push_back(&slot);
   Finish(lock, finished);
 }
@@ -227,6 +243,7 @@ void Dispatcher::Finish(Lock& lock, BatchQueue::Finished& finished) {
 
 void Dispatcher::Refuse(Lock& lock, const absl::Status& reason) {
   refusal_.Update(reason);
+  CloseInbox();
   BatchQueue::Finished finished;
   queue_.AbortAll(reason, finished);
   Finish(lock, finished);

@@ -22,6 +22,7 @@
 
 #include "kernels/backend.h"
 #include "server/batching/batch_queue.h"
+#include "server/batching/inbox.h"
 #include "server/batching/inline_policy.h"
 #include "server/batching/job.h"
 #include "server/telemetry/metrics.h"
@@ -74,7 +75,7 @@ class Dispatcher {
   void Stop();
 
   // Jobs that wait for a lane.
-  size_t queue_depth() const;
+  size_t queue_depth();
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -100,6 +101,9 @@ class Dispatcher {
               Clock::time_point end);
 
   // These need the lock. Those that are given it may release it for a while.
+  void Enqueue(Job& job, Clock::time_point arrival);
+  void EmptyInbox();
+  void CloseInbox();
   void RunBatch(Lock& lock, Runner runner, const Errand& errand);
   void Finish(Lock& lock, BatchQueue::Finished& finished);
   void Refuse(Lock& lock, const absl::Status& reason);
@@ -110,11 +114,13 @@ class Dispatcher {
   bool CanLaunch() const;
   bool IsIdle() const;
 
+  // Open only while every slot is running and jobs are accepted.
+  Inbox inbox_;
   const Options options_;
   Metrics& metrics_;
 
   // Guards all that follows, but for the lane and the batch of a slot that is running.
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   BatchQueue queue_;
   InlinePolicy inline_policy_;
   std::vector<Slot> slots_;

@@ -41,6 +41,12 @@ class Job {
  private:
   friend class BatchQueue;
   friend class Dispatcher;
+  friend class Inbox;
+
+  struct Posted {
+    Clock::time_point time;
+    Job* link = nullptr;
+  };
 
   struct Progress {
     Clock::time_point arrival;
@@ -51,6 +57,7 @@ class Job {
     absl::Status status;
   };
 
+  Posted posted_;
   Progress progress_;
 };
 

@@ -139,6 +139,15 @@ TEST_F(DispatcherTest, DeadlineFiresWhileTheBackEndIsBlocked) {
   EXPECT_THAT(BatchSizes(), ElementsAre(1));
 }
 
+// The job waits in the inbox, where only the timer's tick can find it.
+TEST_F(DispatcherTest, DistantDeadlineFiresWhileTheBackEndIsBlocked) {
+  Start();
+  Occupy();
+  const TestJob& job = Submit(1, Clock::now() + 150ms);
+  EXPECT_THAT(job.Await(), FailsWith(StatusCode::kDeadlineExceeded, "queued"));
+  EXPECT_GE(Clock::now(), job.deadline);
+}
+
 TEST_F(DispatcherTest, JobThatArrivesExpiredNeverLaunches) {
   Start();
   EXPECT_THAT(Submit(1, Clock::now()).Await(), FailsWith(StatusCode::kDeadlineExceeded, ""));
@@ -213,6 +222,16 @@ TEST_F(DispatcherTest, StopFailsQueuedWorkAndRefusesMore) {
   TestJob late(*weight);
   EXPECT_THAT(dispatcher->Submit(late), FailsWith(StatusCode::kUnavailable, "shutting down"));
   EXPECT_FALSE(late.finished());
+}
+
+TEST_F(DispatcherTest, FailureRefusesJobsThoughEveryLaneIsStillBusy) {
+  Start();
+  Occupy();
+  const TestJob& queued = Submit();
+  dispatcher->Fail(absl::InternalError("illegal address"));
+  EXPECT_THAT(queued.Await(), FailsWith(StatusCode::kUnavailable, "illegal address"));
+  TestJob late(*weight);
+  EXPECT_THAT(dispatcher->Submit(late), FailsWith(StatusCode::kUnavailable, "illegal address"));
 }
 
 TEST_F(TwoLaneTest, FirstDeviceErrorIsLatchedAndReportedOnce) {
