@@ -20,6 +20,7 @@
 
 #include "kernels/nvfp4/status_macros.h"
 #include "server/rpc/address.h"
+#include "server/rpc/attendance.h"
 #include "server/rpc/own_events.h"
 #include "server/rpc/staffing.h"
 #include "server/rpc/thread_group.h"
@@ -81,6 +82,11 @@ struct Call::Wire {
       call = owner.shared_from_this();
       return this;
     }
+
+    // Null for the two kinds that can come before there is a call.
+    std::shared_ptr<Call> StartedCall() const {
+      return kind == Kind::kAccepted || kind == Kind::kEnded ? nullptr : call;
+    }
   };
 
   Wire(Turnstile::Pass pass, grpc::CompletionQueue& queue) : pass(std::move(pass)), queue(queue) {}
@@ -93,6 +99,7 @@ struct Call::Wire {
   grpc::Alarm alarm;
   bool has_written = false;
   std::atomic<bool> waking = false;
+  Attendance attendance;
   // A call can end while another thread is still starting it. Whichever is second reports the end.
   std::atomic<bool> started_or_ended = false;
 
@@ -120,7 +127,7 @@ void Call::Wake() {
   if (wire_->waking.exchange(true)) return;
   if (Wire::handled_here == wire_.get()) {
     Wire::own_events->Add({wire_->woken.For(*this), true}, OwnEvents::Turn::kNext);
-  } else {
+  } else if (!wire_->attendance.LeaveWakeUp()) {
     wire_->alarm.Set(&wire_->queue, Immediately(), wire_->woken.For(*this));
   }
 }
@@ -237,14 +244,25 @@ class Poller {
       if (!staffing_.Needs(thread, Staffing::Clock::now())) staffing_.WaitUntilNeeded(thread);
       OwnEvents::Completion first{};
       if (!queue_->Next(&first.tag, &first.ok)) break;
-      own_events.HandleFrom(first, [this](OwnEvents::Completion completion) {
-        Wire::Event& event = *static_cast<Wire::Event*>(completion.tag);
-        Wire::handled_here = event.wire;
-        Handle(event, completion.ok);
-        Wire::handled_here = nullptr;
-      });
+      Attend(first, own_events);
     }
     Wire::own_events = nullptr;
+  }
+
+  // Handles an event, all that follow from it, and a wake-up that came for its call meanwhile.
+  void Attend(OwnEvents::Completion first, OwnEvents& own_events) {
+    const auto handle = [this](OwnEvents::Completion completion) {
+      Wire::Event& event = *static_cast<Wire::Event*>(completion.tag);
+      Wire::handled_here = event.wire;
+      Handle(event, completion.ok);
+      Wire::handled_here = nullptr;
+    };
+    const std::shared_ptr<Call> call = static_cast<Wire::Event*>(first.tag)->StartedCall();
+    const bool attending = call != nullptr && call->wire_->attendance.Begin();
+    own_events.HandleFrom(first, handle);
+    if (attending && call->wire_->attendance.End()) {
+      own_events.HandleFrom({call->wire_->woken.For(*call), true}, handle);
+    }
   }
 
   void Handle(Wire::Event& event, bool ok) {
