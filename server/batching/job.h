@@ -8,8 +8,8 @@
 
 #include <chrono>
 #include <list>
-#include <vector>
 
+#include <absl/container/inlined_vector.h>
 #include <absl/status/status.h>
 
 #include "kernels/backend.h"
@@ -33,7 +33,7 @@ class Job {
   virtual void Finish(absl::Status status) = 0;
 
   // At least one, all of the same weight. The dispatcher may reorder them.
-  std::vector<Product> products;
+  absl::InlinedVector<Product, 1> products;
   // No product is launched from this time on.
   Clock::time_point deadline = kNever;
   Reservation reservation;

@@ -8,7 +8,7 @@ gemvd_library(gemvd_transport
 
 gemvd_library(gemvd_gemv_codec
   SOURCES field_reader.cc gemv_decoder.cc gemv_reply.cc gemv_request.cc
-  PUBLIC gemvd_weights protobuf::libprotobuf)
+  PUBLIC gemvd_weights absl::inlined_vector protobuf::libprotobuf)
 
 gemvd_proto_library(gemvd_health_messages standard/health.proto)
 gemvd_proto_library(gemvd_reflection_messages standard/reflection.proto)

@@ -85,7 +85,7 @@ absl::StatusOr<uint64_t> GemvReply::BytesFor(const GemvPlan& plan,
 
 GemvReply::GemvReply(const GemvPlan& plan, std::string_view weight_version, Backend* backend)
     : plan_(plan),
-      weight_version_(weight_version),
+      weight_version_(weight_version.begin(), weight_version.end()),
       buffer_(NewBuffer(plan, weight_version, backend)),
       rows_(RowCount(plan)) {}
 
@@ -111,7 +111,7 @@ Buffer GemvReply::Encode(std::optional<uint64_t> stream_id) && {
     writer.Append(BytesTag(5), packed_size);
     for (const uint32_t row : rows_) writer.AppendVarint(row);
   }
-  writer.AppendText(6, weight_version_);
+  writer.AppendText(6, {weight_version_.data(), weight_version_.size()});
   if (stream_id) {
     writer.WrapAs(2);
     writer.Prepend(VarintTag(1), *stream_id);

@@ -11,10 +11,10 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string>
 #include <string_view>
 #include <vector>
 
+#include <absl/container/inlined_vector.h>
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
@@ -41,7 +41,8 @@ class GemvReply {
 
  private:
   GemvPlan plan_;
-  std::string weight_version_;
+  // Room for the versions that the server makes, which std::string would allocate.
+  absl::InlinedVector<char, 32> weight_version_;
   Buffer buffer_;
   std::vector<uint32_t> rows_;
 };

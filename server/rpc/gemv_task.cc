@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include <absl/time/clock.h>
 
@@ -105,7 +104,8 @@ void GemvTask::Finish(absl::Status status) {
   if (!status_.ok()) {
     fields_ = {};
     message_ = {};
-    products = std::vector<Product>();
+    products.clear();
+    products.shrink_to_fit();
     reply_.reset();
     reservation = {};
   }

@@ -65,6 +65,7 @@ class StreamGemvCall final : public ServiceCall {
 
     Lock lock(mutex_);
     if (ending_) return;
+    if (running_.empty()) self_ = shared_from_this();
     const auto request =
         running_.insert(running_.end(), {decoded->id, task, task->charge(), task->awaits_load()});
     if (request->unsized) ++unsized_requests_;
@@ -74,7 +75,7 @@ class StreamGemvCall final : public ServiceCall {
     // If the task runs here, reading goes on meanwhile. That hides a system call, and the next
     // request shows the dispatcher that there is more to batch.
     const Errand read_on = [this] { Advance(Lock(mutex_)); };
-    task->Start([this, self = shared_from_this(), request] { OnTaskDone(request); }, read_on);
+    task->Start([this, request] { OnTaskDone(request); }, read_on);
     read_on();
   }
 
@@ -88,6 +89,9 @@ class StreamGemvCall final : public ServiceCall {
     // A busy writer advances by itself, but reading must not wait for a write that is held up.
     const bool wake = (ready_.empty() && writing_.empty()) || request->unsized;
     ready_.splice(ready_.end(), running_, request);
+    // Once the lock is released, another task may end and take the call with it.
+    const std::shared_ptr<Call> self = wake || running_.empty() ? self_ : nullptr;
+    if (running_.empty()) self_.reset();
     lock.unlock();
     if (wake) Wake();
   }
@@ -176,6 +180,9 @@ class StreamGemvCall final : public ServiceCall {
 
   std::mutex mutex_;
   Requests running_;
+  // Keeps the call alive while any are running. A reference in each callback would be too large for
+  // std::function to hold without allocating.
+  std::shared_ptr<Call> self_;
   Requests ready_;
   Requests writing_;  // At most one.
   // Every request counts for something, so this is 0 only when the lists are empty.

@@ -37,7 +37,7 @@ class TestJob : public Job {
                           .vector = {.values = Bytes(vectors_).subspan(v, 1)},
                           .c = MutableBytes(results_).subspan(v * kResultBytes, kResultBytes)});
     }
-    as_submitted_ = products;
+    as_submitted_.assign(products.begin(), products.end());
   }
   explicit TestJob(const ResidentWeight& weight, size_t vectors = 1)
       : TestJob(weight, std::vector<uint32_t>(vectors)) {}
