@@ -57,9 +57,10 @@ absl::Status Dispatcher::Accept(Job& job, Runner preferred, const Errand& errand
   if (!std::ranges::is_sorted(job.products, {}, &Product::matrix)) {
     std::ranges::sort(job.products, {}, &Product::matrix);
   }
-  // The timer learns of a posted job at its next tick, which must be before the deadline.
+  // The timer learns of a posted job only at its next tick, which must be before the deadline.
   const Clock::time_point now = Clock::now();
-  if (job.deadline > now + kTick && inbox_.Post(job, now)) return absl::OkStatus();
+  const bool may_run_here = preferred == Runner::kSubmitter && !job.reservation.overlapped();
+  if (!may_run_here && job.deadline > now + kTick && inbox_.Post(job, now)) return absl::OkStatus();
 
   const uint64_t matrix_bytes = job.products.front().weight->shape().matrix_bytes();
   Lock lock(mutex_);
@@ -123,6 +124,9 @@ size_t Dispatcher::queue_depth() {
 void Dispatcher::ServeLanes() {
   Lock lock(mutex_);
   while (!stopping_) {
+    EmptyInbox();
+    // With a slot left idle, the next job must take the lock, and wake a lane.
+    if (!CanLaunch() && !free_slots_.empty()) CloseInbox();
     if (CanLaunch()) {
       RunBatch(lock, Runner::kLane, NoErrand);
       continue;
@@ -200,7 +204,8 @@ void Dispatcher::RunBatch(Lock& lock, Runner runner, const Errand& errand) {
   BatchQueue::Finished finished;
   finished.reserve(slot.batch.slices.size());
   queue_.Complete(slot.batch, failure_, finished);
-  CloseInbox();
+  // A lane's thread comes back for more, and a submitter's does not.
+  if (runner == Runner::kSubmitter) CloseInbox();
   free_slots_.push_back(&slot);
   Finish(lock, finished);
 }

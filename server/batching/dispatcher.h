@@ -114,7 +114,7 @@ class Dispatcher {
   bool CanLaunch() const;
   bool IsIdle() const;
 
-  // Open only while every slot is running and jobs are accepted.
+  // Opens when the last slot is taken. It closes before a slot is left idle, or jobs are refused.
   Inbox inbox_;
   const Options options_;
   Metrics& metrics_;

@@ -29,8 +29,9 @@ class alignas(64) Inbox {
     return true;
   }
 
-  // Only while it is closed.
-  void Open() { state_ = kEmpty; }
+  void Open() {
+    if (state_ == kClosed) state_ = kEmpty;
+  }
 
   // These two take the jobs out, and call visit(job, time) for each in the order of posting.
   void Empty(const auto& visit) { Take(kEmpty, visit); }

@@ -271,6 +271,24 @@ TEST_F(TwoLaneTest, SlicesOfOneJobUseBothLanes) {
   job.ExpectResults();
 }
 
+// A job left in the inbox of idle lanes would wait for ever, and the last ones have no successor.
+TEST_F(TwoLaneTest, BurstsThatRaceTheLanesGoingIdleAllFinish) {
+  Start({.max_batch = 2, .max_inline_duration = 1h});
+  const auto send_bursts = [&](uint32_t seed) {
+    std::mt19937 random(seed);
+    for (int i = 0; i < 300; ++i) {
+      std::deque<TestJob> burst;
+      for (uint32_t left = 1 + random() % 4; left > 0; --left) {
+        TestJob& job = burst.emplace_back(*weight);
+        ASSERT_OK(random() % 2 == 0 ? dispatcher->Submit(job) : dispatcher->SubmitOrRun(job));
+      }
+      for (const TestJob& job : burst) EXPECT_OK(job.Await());
+    }
+  };
+  const std::jthread other(send_bursts, 1);
+  send_bursts(2);
+}
+
 // Each job is destroyed as soon as it finishes, so the sanitizers see any later use.
 TEST_F(TwoLaneTest, DeadlinesAndCancelsThatRaceCompletionFinishEachJobOnce) {
   Start({.max_batch = 4});

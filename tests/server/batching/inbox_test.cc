@@ -34,6 +34,7 @@ TEST(InboxTest, TakesJobsOnlyWhileOpenAndGivesThemBackInOrder) {
   for (const int i : {0, 1, 2}) EXPECT_TRUE(inbox.Post(jobs[i], At(i)));
   inbox.Empty(NumbersInto(taken));
   EXPECT_TRUE(inbox.Post(jobs[3], At(3)));
+  inbox.Open();
   inbox.Close(NumbersInto(taken));
   EXPECT_FALSE(inbox.Post(jobs[0], At(4)));
   inbox.Close(NumbersInto(taken));
