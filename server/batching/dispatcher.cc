@@ -57,16 +57,20 @@ absl::Status Dispatcher::Accept(Job& job, Runner preferred, const Errand& errand
   if (!std::ranges::is_sorted(job.products, {}, &Product::matrix)) {
     std::ranges::sort(job.products, {}, &Product::matrix);
   }
-  // The timer learns of a posted job only at its next tick, which must be before the deadline.
   const Clock::time_point now = Clock::now();
+  // The inbox can still be open just after a lone caller's last batch.
   const bool may_run_here = preferred == Runner::kSubmitter && !job.reservation.overlapped();
-  if (!may_run_here && job.deadline > now + kTick && inbox_.Post(job, now)) return absl::OkStatus();
+  // The timer learns of a posted job only at its next tick.
+  const bool can_wait_a_tick = job.deadline > now + kTick;
+  if (!may_run_here && can_wait_a_tick && inbox_.Post(job, now)) return absl::OkStatus();
 
   const uint64_t matrix_bytes = job.products.front().weight->shape().matrix_bytes();
   Lock lock(mutex_);
   RETURN_IF_ERROR(refusal_);
   EmptyInbox();
-  Enqueue(job, now);
+  const bool alone = queue_.depth() == 0 && free_slots_.size() == slots_.size();
+  inline_policy_.NoteArrival(alone && !job.reservation.overlapped());
+  queue_.Push(job, now);
   if (preferred == Runner::kSubmitter && inline_policy_.Allows(matrix_bytes, job.products.size()) &&
       CanLaunch()) {
     RunBatch(lock, Runner::kSubmitter, errand);
@@ -75,14 +79,13 @@ absl::Status Dispatcher::Accept(Job& job, Runner preferred, const Errand& errand
   return absl::OkStatus();
 }
 
-void Dispatcher::Enqueue(Job& job, Clock::time_point arrival) {
-  const bool alone = queue_.depth() == 0 && free_slots_.size() == slots_.size();
-  inline_policy_.NoteArrival(alone && !job.reservation.overlapped());
+void Dispatcher::EnqueuePosted(Job& job, Clock::time_point arrival) {
+  inline_policy_.NoteArrival(/*alone=*/false);
   queue_.Push(job, arrival);
 }
 
-void Dispatcher::EmptyInbox() { inbox_.Empty(std::bind_front(&Dispatcher::Enqueue, this)); }
-void Dispatcher::CloseInbox() { inbox_.Close(std::bind_front(&Dispatcher::Enqueue, this)); }
+void Dispatcher::EmptyInbox() { inbox_.Empty(std::bind_front(&Dispatcher::EnqueuePosted, this)); }
+void Dispatcher::CloseInbox() { inbox_.Close(std::bind_front(&Dispatcher::EnqueuePosted, this)); }
 
 void Dispatcher::Cancel(Job& job) {
   BatchQueue::Finished finished;

@@ -101,7 +101,7 @@ class Dispatcher {
               Clock::time_point end);
 
   // These need the lock. Those that are given it may release it for a while.
-  void Enqueue(Job& job, Clock::time_point arrival);
+  void EnqueuePosted(Job& job, Clock::time_point arrival);
   void EmptyInbox();
   void CloseInbox();
   void RunBatch(Lock& lock, Runner runner, const Errand& errand);
@@ -114,7 +114,8 @@ class Dispatcher {
   bool CanLaunch() const;
   bool IsIdle() const;
 
-  // Opens when the last slot is taken. It closes before a slot is left idle, or jobs are refused.
+  // Opens when the last slot is taken. While it is open, jobs are accepted, and each free slot has
+  // a lane's thread on its way to look for them.
   Inbox inbox_;
   const Options options_;
   Metrics& metrics_;

@@ -28,7 +28,7 @@ class GemvCall final : public ServiceCall {
       task_ = task;
       if (cancelled_) task->Cancel();
     }
-    task->Start([self = shared_from_this()] { self->Wake(); });
+    task->Start([self = shared_from_this()] { self->Wake(); }, PassOnWakeUps);
   }
 
   void OnWake() override { Conclude(task_->TakeReply(std::nullopt)); }

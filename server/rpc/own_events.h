@@ -42,13 +42,20 @@ class OwnEvents {
     }
   }
 
-  // These two are for within `handle`.
+  // These three are for within `handle`.
   void Add(Completion completion, Turn turn) {
     turn == Turn::kNext ? pending_.push_front(completion) : pending_.push_back(completion);
   }
 
   void Collect(Turn turn) {
     TakeHeld(turn);
+    Hold();
+  }
+
+  // Calls `start`, whose completion goes to the shared queue even if it comes at once.
+  void StartForOthers(const auto& start) {
+    TakeHeld(Turn::kLast);
+    start();
     Hold();
   }
 

@@ -74,9 +74,12 @@ class StreamGemvCall final : public ServiceCall {
     lock.unlock();
     // If the task runs here, reading goes on meanwhile. That hides a system call, and the next
     // request shows the dispatcher that there is more to batch.
-    const Errand read_on = [this] { Advance(Lock(mutex_)); };
-    task->Start([this, request] { OnTaskDone(request); }, read_on);
-    read_on();
+    const Errand while_computing = [this] {
+      PassOnWakeUps();
+      Advance(Lock(mutex_));
+    };
+    task->Start([this, request] { OnTaskDone(request); }, while_computing);
+    Advance(Lock(mutex_));
   }
 
   // Runs on any thread, often a lane's, so it leaves the reply to a transport thread.
@@ -89,7 +92,7 @@ class StreamGemvCall final : public ServiceCall {
     // A busy writer advances by itself, but reading must not wait for a write that is held up.
     const bool wake = (ready_.empty() && writing_.empty()) || request->unsized;
     ready_.splice(ready_.end(), running_, request);
-    // Once the lock is released, another task may end and take the call with it.
+    // The call must outlive its own lock, and a Wake, before which another task may end.
     const std::shared_ptr<Call> self = wake || running_.empty() ? self_ : nullptr;
     if (running_.empty()) self_.reset();
     lock.unlock();

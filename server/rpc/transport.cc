@@ -113,6 +113,14 @@ struct Call::Wire {
   // While this thread handles an event: whose it is, and where those that follow from it go.
   static inline thread_local const Wire* handled_here = nullptr;
   static inline thread_local OwnEvents* own_events = nullptr;
+  // The call whose wake-up may be left with this thread.
+  static inline thread_local Call* attended_here = nullptr;
+
+  // Gives the call if its wake-up was left, and otherwise null.
+  static Call* StopAttending() {
+    Call* const call = std::exchange(attended_here, nullptr);
+    return call != nullptr && call->wire_->attendance.End() ? call : nullptr;
+  }
 
   // Follows the start of an operation, after which the wire may be gone.
   static void Collect(OwnEvents::Turn turn) {
@@ -128,7 +136,17 @@ void Call::Wake() {
   if (Wire::handled_here == wire_.get()) {
     Wire::own_events->Add({wire_->woken.For(*this), true}, OwnEvents::Turn::kNext);
   } else if (!wire_->attendance.LeaveWakeUp()) {
-    wire_->alarm.Set(&wire_->queue, Immediately(), wire_->woken.For(*this));
+    WakeThroughQueue();
+  }
+}
+
+void Call::WakeThroughQueue() {
+  wire_->alarm.Set(&wire_->queue, Immediately(), wire_->woken.For(*this));
+}
+
+void Call::PassOnWakeUps() {
+  if (Call* const call = Wire::StopAttending()) {
+    Wire::own_events->StartForOthers([call] { call->WakeThroughQueue(); });
   }
 }
 
@@ -249,7 +267,8 @@ class Poller {
     Wire::own_events = nullptr;
   }
 
-  // Handles an event, all that follow from it, and a wake-up that came for its call meanwhile.
+  // Handles an event and those that follow from it. A wake-up that came for its call meanwhile
+  // starts one more such run, and no third, so that other calls get their turn.
   void Attend(OwnEvents::Completion first, OwnEvents& own_events) {
     const auto handle = [this](OwnEvents::Completion completion) {
       Wire::Event& event = *static_cast<Wire::Event*>(completion.tag);
@@ -258,9 +277,9 @@ class Poller {
       Wire::handled_here = nullptr;
     };
     const std::shared_ptr<Call> call = static_cast<Wire::Event*>(first.tag)->StartedCall();
-    const bool attending = call != nullptr && call->wire_->attendance.Begin();
+    if (call != nullptr && call->wire_->attendance.Begin()) Wire::attended_here = call.get();
     own_events.HandleFrom(first, handle);
-    if (attending && call->wire_->attendance.End()) {
+    if (Wire::StopAttending() != nullptr) {
       own_events.HandleFrom({call->wire_->woken.For(*call), true}, handle);
     }
   }

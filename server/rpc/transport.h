@@ -58,6 +58,9 @@ class Call : public std::enable_shared_from_this<Call> {
   // The caller left, its deadline passed or the transport stopped. Comes after OnStart returns.
   virtual void OnCancel() {}
 
+  // For an On method that is about to keep its thread for a while, so that no OnWake waits for it.
+  static void PassOnWakeUps();
+
   void Read();
   // These two are valid from a successful OnRead to the next Read.
   size_t message_size() const;
@@ -79,6 +82,8 @@ class Call : public std::enable_shared_from_this<Call> {
  private:
   friend class Poller;
   struct Wire;
+
+  void WakeThroughQueue();
 
   std::unique_ptr<Wire> wire_;
 };

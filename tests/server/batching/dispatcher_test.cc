@@ -139,6 +139,32 @@ TEST_F(DispatcherTest, DeadlineFiresWhileTheBackEndIsBlocked) {
   EXPECT_THAT(BatchSizes(), ElementsAre(1));
 }
 
+// Left for the timer's tick, these would take two seconds.
+TEST_F(DispatcherTest, NearDeadlinesDoNotWaitForTheTimersTick) {
+  Start();
+  Occupy();
+  int late = 0;
+  for (int i = 0; i < 20; ++i) {
+    const TestJob& job = Submit(1, Clock::now() + 1ms);
+    EXPECT_THAT(job.Await(), FailsWith(StatusCode::kDeadlineExceeded, "queued"));
+    late += Clock::now() > job.deadline + 80ms;
+  }
+  EXPECT_LT(late, 10);
+}
+
+// The first goes through the inbox, and the second past it.
+TEST_F(DispatcherTest, JobsRunInTheOrderOfSubmissionWhicheverWayTheyCame) {
+  Start({.max_batch = 1});
+  Occupy();
+  const TestJob& first = Submit();
+  TestJob& second = jobs.emplace_back(*weight);
+  EXPECT_OK(dispatcher->SubmitOrRun(second));
+  backend.run_gate.Release();
+  EXPECT_OK(first.Await());
+  EXPECT_OK(second.Await());
+  EXPECT_EQ(backend.batches()[1].products[0].c.data(), first.products[0].c.data());
+}
+
 // The job waits in the inbox, where only the timer's tick can find it.
 TEST_F(DispatcherTest, DistantDeadlineFiresWhileTheBackEndIsBlocked) {
   Start();

@@ -6,4 +6,6 @@ gemvd_test(staffing_test
   LIBRARIES gemvd_staffing
   LABEL threads)
 gemvd_test(upload_pacer_test SOURCES upload_pacer_test.cc LIBRARIES gemvd_upload_pacer)
-gemvd_test(own_events_test SOURCES own_events_test.cc LIBRARIES gemvd_transport gRPC::grpc++)
+gemvd_test(transport_test
+  SOURCES own_events_test.cc transport_test.cc
+  LIBRARIES gemvd_stubs gemvd_transport gRPC::grpc++)

@@ -152,6 +152,31 @@ TEST_F(ServerTest, StreamAnswersAroundARequestWhoseWeightIsLoading) {
   EXPECT_OK(stream.AwaitEnd());
 }
 
+TEST_F(ServerTest, StreamAnswersAroundARequestThatHoldsItsTransportThread) {
+  options.dispatcher.max_inline_duration = std::chrono::hours(1);
+  StartWithWeight();
+  Stream stream(*stub);
+  for (bool held_inline = false; !held_inline;) {
+    const int inline_batches = backend.inline_batches;
+    const int arrivals = backend.run_gate.arrivals();
+    AwaitNoCharge();
+    backend.run_gate.Block();
+    stream.Send(1, "w");
+    backend.run_gate.AwaitArrivals(arrivals + 1);
+    held_inline = backend.inline_batches > inline_batches;
+    if (held_inline) {
+      stream.Send(2, "missing");
+      v1::StreamGemvResponse reply;
+      ASSERT_TRUE(stream.call->Read(&reply));
+      EXPECT_EQ(reply.error().code(), grpc::NOT_FOUND);
+    }
+    backend.run_gate.Release();
+    stream.ExpectReply(1);
+  }
+  stream.call->WritesDone();
+  EXPECT_OK(stream.AwaitEnd());
+}
+
 TEST_F(ServerTest, StuckDiskHoldsUpNoGemv) {
   options.weights.poll_interval = absl::Hours(1);
   StartWithWeight();
