@@ -35,7 +35,8 @@ def _field(number: int, value: int | bytes) -> bytes:
 
 
 def _connect(address: str) -> grpc.Channel:
-    return grpc.insecure_channel(address, options=[("grpc.enable_http_proxy", 0)])
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    return grpc.insecure_channel(address, options)
 
 
 @contextlib.contextmanager
@@ -70,7 +71,7 @@ def churning(address: str, m: int, k: int) -> Iterator[Json]:
 
 @contextlib.contextmanager
 def never_reading(address: str, weight_id: str, k: int) -> Iterator[Json]:
-    """Sends on a stream until the server stops reading, and takes no reply."""
+    """Sends on a stream until the server stops reading and falls idle, and takes no reply."""
     vector = _field(2, bytes(k // 2)) + _field(3, _SCALE_OF_ONE * (k // 16))
     message = _field(2, _field(1, weight_id.encode()) + vector)
     tally = {"unread_requests": 0}
@@ -80,14 +81,18 @@ def never_reading(address: str, weight_id: str, k: int) -> Iterator[Json]:
             tally["unread_requests"] += 1
             yield message
 
-    with _connect(address) as channel:
+    # The stream's own connection backs up, so the server is watched through another.
+    with _connect(address) as channel, _connect(address) as watch:
         stream_gemv: Any = channel.stream_stream(_SERVICE + "StreamGemv")
+        server_info: Any = watch.unary_unary(_SERVICE + "GetServerInfo")
         call = stream_gemv(requests())
-        give_up, seen = time.monotonic() + 30, -1
-        while seen != tally["unread_requests"]:
+        # Sending stops when the sockets are full, which can be long before a slow server has
+        # computed what it took. Its information changes for as long as it computes.
+        give_up, seen = time.monotonic() + 120, None
+        while (progress := (tally["unread_requests"], server_info(b""))) != seen:
             if time.monotonic() > give_up:
                 raise BenchmarkError("the server keeps reading a stream that takes no replies")
-            seen = tally["unread_requests"]
+            seen = progress
             time.sleep(0.2)
         yield tally
         if call.done():
