@@ -2,7 +2,7 @@ gemvd_library(gemvd_staffing SOURCES staffing.cc thread_group.cc PUBLIC Threads:
 gemvd_library(gemvd_upload_pacer SOURCES upload_pacer.cc PUBLIC absl::time)
 
 gemvd_library(gemvd_transport
-  SOURCES address.cc transport.cc
+  SOURCES address.cc hang_up.cc transport.cc
   PUBLIC gemvd_nvfp4 absl::time
   PRIVATE absl::cleanup gemvd_staffing gRPC::grpc++)
 

@@ -130,4 +130,24 @@ std::string WithPort(const std::string& address, int port) {
   return absl::StrCat(address.substr(0, address.rfind(':') + 1), port);
 }
 
+bool HasPortOf(int file, const std::string& address) {
+  // It is larger than any name, so a path always ends in a zero.
+  sockaddr_storage name = {};
+  socklen_t size = sizeof name;
+  if (getsockname(file, reinterpret_cast<sockaddr*>(&name), &size) != 0) return false;
+  const auto has_port = [&](in_port_t port) {
+    return !address.starts_with(kUnix) && address == WithPort(address, ntohs(port));
+  };
+  switch (name.ss_family) {
+    case AF_INET:
+      return has_port(reinterpret_cast<const sockaddr_in&>(name).sin_port);
+    case AF_INET6:
+      return has_port(reinterpret_cast<const sockaddr_in6&>(name).sin6_port);
+    case AF_UNIX:
+      return address == std::string(kUnix) + reinterpret_cast<const sockaddr_un&>(name).sun_path;
+    default:
+      return false;
+  }
+}
+
 }  // namespace gemvd

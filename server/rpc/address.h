@@ -20,6 +20,9 @@ bool IsLocal(const std::string& address);
 // `address` with its port replaced, if it has one.
 std::string WithPort(const std::string& address, int port);
 
+// Whether `file` is a socket whose own end has the port, or the Unix path, of `address`.
+bool HasPortOf(int file, const std::string& address);
+
 }  // namespace gemvd
 
 #endif  // GEMVD_SERVER_RPC_ADDRESS_H_

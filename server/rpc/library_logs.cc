@@ -1,6 +1,7 @@
 #include "server/rpc/library_logs.h"
 
 #include <string>
+#include <string_view>
 
 #include <google/protobuf/stubs/common.h>
 #include <grpc/support/log.h>
@@ -18,12 +19,19 @@
 #include "server/telemetry/log.h"
 
 namespace gemvd {
+namespace {
+
+void LogFromGrpc(std::string_view text) {
+  // This is how gRPC finds that HangUp has stopped a listener, which is part of every clean exit.
+  if (text.ends_with("Failed accept4: Invalid argument")) return;
+  Log(Severity::kWarning, "message from gRPC", {{"text", text}});
+}
+
+}  // namespace
 
 void CaptureLibraryLogs() {
 #if GRPC_CPP_VERSION_MINOR < 64
-  gpr_set_log_function([](gpr_log_func_args* event) {
-    Log(Severity::kWarning, "message from gRPC", {{"text", event->message}});
-  });
+  gpr_set_log_function([](gpr_log_func_args* event) { LogFromGrpc(event->message); });
 #endif
 #if GOOGLE_PROTOBUF_VERSION < 4022000
   google::protobuf::SetLogHandler([](auto, const char*, int, const std::string& text) {
@@ -34,8 +42,7 @@ void CaptureLibraryLogs() {
   // Their newer releases log through Abseil.
   class Sink final : public absl::LogSink {
     void Send(const absl::LogEntry& entry) override {
-      if (entry.log_severity() < absl::LogSeverity::kWarning) return;
-      Log(Severity::kWarning, "message from gRPC", {{"text", entry.text_message()}});
+      if (entry.log_severity() >= absl::LogSeverity::kWarning) LogFromGrpc(entry.text_message());
     }
   };
   absl::InitializeLog();

@@ -21,6 +21,7 @@
 #include "kernels/nvfp4/status_macros.h"
 #include "server/rpc/address.h"
 #include "server/rpc/attendance.h"
+#include "server/rpc/hang_up.h"
 #include "server/rpc/own_events.h"
 #include "server/rpc/staffing.h"
 #include "server/rpc/thread_group.h"
@@ -218,11 +219,7 @@ class Poller {
   }
 
   ~Poller() {
-    if (listening()) {
-      // Shutdown alone would answer the calls that race with it CANCELLED, which few clients retry.
-      grpc_server_cancel_all_calls(server_->c_server());
-      server_->Shutdown(Immediately());
-    }
+    if (listening()) server_->Shutdown(Immediately());
     if (shutdown_queue_ != nullptr) {
       grpc_completion_queue_next(shutdown_queue_, Never(), nullptr);
       grpc_completion_queue_destroy(shutdown_queue_);
@@ -364,7 +361,9 @@ absl::StatusOr<std::unique_ptr<Transport>> Transport::Start(const Options& optio
   return transport;
 }
 
-Transport::~Transport() = default;
+Transport::~Transport() {
+  for (const std::string& address : addresses_) HangUp(address);
+}
 
 void Transport::SendCallersAway() { poller_->BeginShutdown(); }
 

@@ -12,6 +12,7 @@ import grpc
 import pytest
 from processes import GEMVD, PATIENCE_SECONDS, Server, server_command, wait_until
 from reference import check_reply, random_vectors, random_weight
+from relay import FreezingRelay
 from wire import (
     BUILD_DIR,
     NOT_SERVING,
@@ -112,6 +113,14 @@ def test_every_log_line_is_json_even_from_libraries(server):
     assert [json.loads(line)["message"] for line in server.log][-1] == "stopped"
 
 
+def test_clean_exit_warns_of_nothing(start_server, tmp_path):
+    server = start_server(f"--listen=127.0.0.1:0,unix:{tmp_path}/s", "--health_listen=127.0.0.1:0")
+    for address in (*server.addresses, server.health_address):
+        assert server.connect(address).health() == SERVING
+    server.stop()
+    assert [line for line in server.log if json.loads(line)["severity"] != "INFO"] == []
+
+
 @pytest.mark.parametrize("stop_signal", [signal.SIGTERM, signal.SIGINT])
 def test_signal_ends_idle_streams_and_watches_and_exits_0(start_server, stop_signal):
     server = start_server("--shutdown_timeout=1h")
@@ -206,6 +215,20 @@ def test_calls_that_race_with_sigterm_succeed_or_may_be_retried(server):
         finally:
             exited.set()
     assert set().union(*(caller.result() for caller in callers)) == {"OK", "UNAVAILABLE"}
+
+
+def test_frozen_client_does_not_hold_up_the_exit(start_server):
+    server = start_server("--shutdown_timeout=100ms")
+    server.stub.upload("tall", random_weight(100_000, 16))
+    # HTTP/2's window is wide open, so the reply gets stuck in the socket.
+    wide_open = [("grpc.http2.lookahead_bytes", 64 << 20)]
+    with FreezingRelay(server.address, after_bytes=1 << 20) as relay:
+        stub = server.connect(relay.address, options=wide_open)
+        call = stub.Gemv.future(gemv_request("tall", random_vectors(16, 128)).SerializeToString())
+        assert relay.frozen.wait(PATIENCE_SECONDS)
+        server.terminate()
+        assert server.process.wait(PATIENCE_SECONDS) == 0
+    assert call.code().name == "UNAVAILABLE"
 
 
 def test_old_connection_is_closed_but_its_stream_goes_on(start_server):

@@ -7,5 +7,5 @@ gemvd_test(staffing_test
   LABEL threads)
 gemvd_test(upload_pacer_test SOURCES upload_pacer_test.cc LIBRARIES gemvd_upload_pacer)
 gemvd_test(transport_test
-  SOURCES own_events_test.cc transport_test.cc
+  SOURCES hang_up_test.cc own_events_test.cc transport_test.cc
   LIBRARIES gemvd_stubs gemvd_transport gRPC::grpc++)
