@@ -5,4 +5,4 @@ gemvd_proto_library(gemvd_store_messages gemv/store/v1/header.proto)
 
 add_library(gemvd_process_tuning INTERFACE)
 target_include_directories(gemvd_process_tuning INTERFACE ${PROJECT_SOURCE_DIR})
-target_link_libraries(gemvd_process_tuning INTERFACE absl::synchronization OpenSSL::Crypto)
+target_link_libraries(gemvd_process_tuning INTERFACE absl::synchronization gRPC::grpc OpenSSL::Crypto)

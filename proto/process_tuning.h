@@ -1,5 +1,5 @@
-// Settings of a whole process that suit it to gRPC. They are for a program's main to apply first of
-// all, never for a library.
+// Settings of a whole process that suit it to gRPC. They are for a program's main to apply before
+// it uses gRPC, never for a library.
 
 #ifndef GEMVD_PROTO_PROCESS_TUNING_H_
 #define GEMVD_PROTO_PROCESS_TUNING_H_
@@ -7,6 +7,7 @@
 #include <malloc.h>
 
 #include <absl/synchronization/mutex.h>
+#include <grpc/grpc.h>
 #include <openssl/crypto.h>
 
 namespace gemvd {
@@ -22,6 +23,8 @@ inline void TuneProcessForMessages() {
   mallopt(M_MMAP_THRESHOLD, 8 << 20);
   mallopt(M_TRIM_THRESHOLD, 32 << 20);
 #endif
+  // Never undone. After a write that found its socket full, gRPC 1.51 can take 10 s to shut down.
+  grpc_init();
 }
 
 }  // namespace gemvd

@@ -52,8 +52,8 @@ void PrepareProcess() {
     files.rlim_cur = files.rlim_max;
     setrlimit(RLIMIT_NOFILE, &files);
   }
-  TuneProcessForMessages();
   CaptureLibraryLogs();
+  TuneProcessForMessages();
 }
 
 void AbandonAfter(absl::Duration timeout) {

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include <grpc/grpc.h>
 #include <gtest/gtest.h>
 #include <openssl/crypto.h>
 
@@ -21,6 +22,13 @@ bool UseOpenSsl() { return OPENSSL_init_crypto(OPENSSL_INIT_ADD_ALL_DIGESTS, nul
 
 TEST(ProcessTuningDeathTest, OpenSslWorksToTheEndOfTheProcess) {
   EXPECT_EXIT(UseOpenSslBeforeAndDuringExit(), testing::ExitedWithCode(0), "");
+}
+
+TEST(ProcessTuningTest, LastUserOfGrpcDoesNotShutItDown) {
+  TuneProcessForMessages();
+  grpc_init();
+  grpc_shutdown_blocking();
+  EXPECT_TRUE(grpc_is_initialized());
 }
 
 }  // namespace
