@@ -5,7 +5,6 @@
 
 #include <filesystem>
 #include <system_error>
-#include <vector>
 
 #include <absl/strings/numbers.h>
 
@@ -14,17 +13,15 @@
 namespace gemvd {
 namespace {
 
-std::vector<int> SocketsOn(const std::string& address) {
-  std::vector<int> sockets;
+void ForEachSocketOn(const std::string& address, void (*act)(int socket)) {
   std::error_code error;
   for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end; entry != end;
        entry.increment(error)) {
     int file = 0;
     if (absl::SimpleAtoi(entry->path().filename().string(), &file) && HasPortOf(file, address)) {
-      sockets.push_back(file);
+      act(file);
     }
   }
-  return sockets;
 }
 
 bool IsListener(int socket) {
@@ -46,11 +43,11 @@ void StopListening(int listener) {
 }  // namespace
 
 void HangUp(const std::string& address) {
-  // Listeners go first, so that the second look misses no connection.
-  for (const int socket : SocketsOn(address)) {
+  // Listeners go first, or they would replace the connections as fast as those end.
+  ForEachSocketOn(address, [](int socket) {
     if (IsListener(socket)) StopListening(socket);
-  }
-  for (const int socket : SocketsOn(address)) shutdown(socket, SHUT_RDWR);
+  });
+  ForEachSocketOn(address, [](int socket) { shutdown(socket, SHUT_RDWR); });
 }
 
 }  // namespace gemvd

@@ -23,7 +23,7 @@ namespace {
 
 void LogFromGrpc(std::string_view text) {
   // This is how gRPC finds that HangUp has stopped a listener, which is part of every clean exit.
-  if (text.ends_with("Failed accept4: Invalid argument")) return;
+  if (text.find("Failed accept4: Invalid argument") != std::string_view::npos) return;
   Log(Severity::kWarning, "message from gRPC", {{"text", text}});
 }
 

@@ -219,7 +219,11 @@ class Poller {
   }
 
   ~Poller() {
-    if (listening()) server_->Shutdown(Immediately());
+    if (listening()) {
+      // Should HangUp have missed a connection, this spares most of its calls a CANCELLED.
+      grpc_server_cancel_all_calls(server_->c_server());
+      server_->Shutdown(Immediately());
+    }
     if (shutdown_queue_ != nullptr) {
       grpc_completion_queue_next(shutdown_queue_, Never(), nullptr);
       grpc_completion_queue_destroy(shutdown_queue_);
