@@ -9,7 +9,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,6 +21,7 @@ from programs import BenchmarkError, Json  # noqa: E402
 
 _SERVICE = "/gemv.v1.GemvService/"
 _CHUNK_BYTES = 1 << 20
+_PATIENCE_S = 120
 _SCALE_OF_ONE = b"\x38"
 
 
@@ -69,6 +70,15 @@ def churning(address: str, m: int, k: int) -> Iterator[Json]:
             raise BenchmarkError(f"an upload or a delete failed: {error}")
 
 
+def _wait_until_steady(progress: Callable[[], object]) -> None:
+    give_up, seen = time.monotonic() + _PATIENCE_S, None
+    while (latest := progress()) != seen:
+        if time.monotonic() > give_up:
+            raise BenchmarkError("the server keeps reading a stream that takes no replies")
+        seen = latest
+        time.sleep(0.5)
+
+
 @contextlib.contextmanager
 def never_reading(address: str, weight_id: str, k: int) -> Iterator[Json]:
     """Sends on a stream until the server stops reading and falls idle, and takes no reply."""
@@ -88,12 +98,10 @@ def never_reading(address: str, weight_id: str, k: int) -> Iterator[Json]:
         call = stream_gemv(requests())
         # Sending stops when the sockets are full, which can be long before a slow server has
         # computed what it took. Its information changes for as long as it computes.
-        give_up, seen = time.monotonic() + 120, None
-        while (progress := (tally["unread_requests"], server_info(b""))) != seen:
-            if time.monotonic() > give_up:
-                raise BenchmarkError("the server keeps reading a stream that takes no replies")
-            seen = progress
-            time.sleep(0.2)
+        try:
+            _wait_until_steady(lambda: (tally["unread_requests"], server_info(b"", _PATIENCE_S)))
+        except grpc.RpcError as error:
+            raise BenchmarkError(f"the server did not answer: {error}") from error
         yield tally
         if call.done():
             raise BenchmarkError(f"the stream that never reads ended: {call.details()}")
