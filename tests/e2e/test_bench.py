@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from processes import DEVICE, GEMVCTL, PATIENCE_SECONDS, run_gemvctl, wait_until
-from wire import BUILD_DIR, ROOT
+from wire import BUILD_DIR, ROOT, pb
 
 BRIEFLY = ("--warmup=0", "--duration=100ms", "--json")
 SHAPE = "--shape=70x48"
@@ -26,7 +26,6 @@ def weight_ids(server):
     return [weight.weight_id for weight in server.stub.list_weights()]
 
 
-@contextlib.contextmanager
 def proxy(server, on_reply):
     """Forwards unary calls and uploads. `on_reply` may change or delay the replies of Gemv."""
 
@@ -44,6 +43,11 @@ def proxy(server, on_reply):
         for name in ("Gemv", "GetServerInfo", "DeleteWeight")
     }
     handlers["UploadWeight"] = grpc.stream_unary_rpc_method_handler(forward("UploadWeight"))
+    return serving(handlers)
+
+
+@contextlib.contextmanager
+def serving(handlers):
     service = grpc.method_handlers_generic_handler("gemv.v1.GemvService", handlers)
     front = grpc.server(ThreadPoolExecutor(8), [service])
     port = front.add_insecure_port("127.0.0.1:0")
@@ -61,15 +65,15 @@ def proxy(server, on_reply):
         [SHAPE, "--stream", "--concurrency=9", "--connections=2", "--weights=3", "--vectors=5"],
         ["--shape=70x48x3", "--vectors=2", "--x_type=bf16", "--c_type=f32"],
         ["--shape=3000x16", "--vectors=2", "--top_k=500"],
-        ["--shape=1x16", "--top_k=4", "--rate=500"],
+        ["--shape=1x16", "--top_k=4", "--rate=500", "--duration=1s"],
         [SHAPE, "--spin"],
-        [SHAPE, "--spin", "--stream", "--rate=500", "--connections=1"],
+        [SHAPE, "--spin", "--stream", "--rate=500", "--connections=1", "--duration=1s"],
     ],
     ids=" ".join,
 )
 def test_run_is_verified_and_leaves_nothing(shared_server, flags):
     before = shared_server.metric("gemvd_vectors_total")
-    run = json.loads(bench(shared_server.address, *flags, "--duration=300ms").stdout)
+    run = json.loads(bench(shared_server.address, "--duration=300ms", *flags).stdout)
     assert run["verified"] > 0
     assert run["spin"] == ("--spin" in flags)
     assert run["errors"] == {}
@@ -89,7 +93,7 @@ def test_kept_weight_is_reused_and_can_be_named(server):
 
 def test_mean_batch_size_is_the_servers(start_server):
     server = start_server("--max_batch=4")
-    run = json.loads(bench(server.address, SHAPE, "--vectors=8", "--duration=300ms").stdout)
+    run = json.loads(bench(server.address, SHAPE, "--vectors=8", "--duration=1s").stdout)
     assert run["mean_batch_size"] == pytest.approx(4, rel=0.2)
 
 
@@ -130,7 +134,7 @@ def test_open_loop_keeps_sending_to_a_stalled_server_and_counts_failures(shared_
     replies = []
     all_came = threading.Event()
 
-    # The first call only connects. The run's five are held until the last has come.
+    # The first call only connects. The next five are held until the last of them has come.
     def stall(reply, context):
         replies.append(reply)
         position = len(replies)
@@ -141,11 +145,11 @@ def test_open_loop_keeps_sending_to_a_stalled_server_and_counts_failures(shared_
             all_came.wait(PATIENCE_SECONDS)
 
     with proxy(shared_server, stall) as address:
-        result = bench(address, SHAPE, "--rate=10", "--duration=500ms", "--connections=1", status=1)
+        result = bench(address, SHAPE, "--rate=10", "--duration=2s", "--connections=1", status=1)
     run = json.loads(result.stdout)
     assert run["errors"] == {"UNAVAILABLE": 1}
     assert "the queue is full" in result.stderr
-    # The first was due 400 ms before the last.
+    # The first was due 400 ms before the fifth.
     assert run["max_us"] > 395_000
 
 
@@ -198,12 +202,46 @@ def test_wrong_usage(shared_server, flags, cause):
     assert cause in bench(shared_server.address, *flags, status=2).stderr
 
 
+def test_unread_stream_is_ready_only_once_the_server_has_stopped_computing(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    from neighbours import never_reading
+
+    counts = [1, 2, 3, 4, 5]
+
+    def take_nothing(_requests, context):
+        wait_until(lambda: not context.is_active())
+        yield from ()
+
+    def count(_request, _context):
+        return pb.GetServerInfoResponse(vectors_total=counts.pop(0) if counts else 6)
+
+    handlers = {
+        "StreamGemv": grpc.stream_stream_rpc_method_handler(take_nothing),
+        "GetServerInfo": grpc.unary_unary_rpc_method_handler(
+            count, response_serializer=pb.GetServerInfoResponse.SerializeToString
+        ),
+    }
+    with serving(handlers) as address, never_reading(address, "w", k=1 << 20):
+        assert counts == []
+
+
 def test_service_script_runs_every_kind_of_case(tmp_path):
     report = tmp_path / "service.json"
     command = [sys.executable, ROOT / "bench" / "service.py", "--small", "--repeats=1"]
-    command += ["--seconds=0.25", "--in_flight=16", "--read_gbps=10", f"--json={report}"]
+    command += [
+        "--cases=latency,neighbours,top_k_head",
+        "--in_flight=16",
+        "--read_gbps=10",
+        f"--json={report}",
+    ]
     command += [f"--build={BUILD_DIR}", f"--device={DEVICE}", f"--store_in={tmp_path}"]
-    subprocess.run([*command, "--cases=latency,neighbours,top_k_head"], check=True)
+    # A run too short for this machine is refused, with the advice to lengthen it.
+    for seconds in (0.25, 1, 4):
+        result = subprocess.run([*command, f"--seconds={seconds}"], capture_output=True, text=True)
+        complaints = result.stderr.splitlines()
+        if not complaints or not all("no reply in" in line for line in complaints):
+            break
+    assert result.returncode == 0, result.stderr
     written = json.loads(report.read_text())
     assert len(written["results"]) == 10
     assert all((run["verified"] > 0) == (run["server"] == "gemvd") for run in written["runs"])

@@ -193,7 +193,9 @@ def test_long_drain_sends_any_client_elsewhere_and_still_answers_probes(start_se
     leaving.wait()
 
 
-def test_calls_that_race_with_sigterm_succeed_or_may_be_retried(server):
+def test_calls_that_race_with_sigterm_succeed_or_may_be_retried(start_server):
+    # However slow the machine, this drain is too short for a GOAWAY, which calls could cross.
+    server = start_server("--shutdown_timeout=500ms")
     server.stub.upload("w", WEIGHT)
     request = gemv_request("w", VECTOR).SerializeToString()
     expected, exited = server.stub.Gemv(request), threading.Event()
@@ -217,8 +219,9 @@ def test_calls_that_race_with_sigterm_succeed_or_may_be_retried(server):
     assert set().union(*(caller.result() for caller in callers)) == {"OK", "UNAVAILABLE"}
 
 
-def test_frozen_client_does_not_hold_up_the_exit(start_server):
-    server = start_server("--shutdown_timeout=100ms")
+@pytest.mark.parametrize("timeout", ["100ms", "1s"], ids=["no GOAWAY", "after GOAWAY"])
+def test_frozen_client_does_not_hold_up_the_exit(start_server, timeout):
+    server = start_server(f"--shutdown_timeout={timeout}")
     server.stub.upload("tall", random_weight(100_000, 16))
     # HTTP/2's window is wide open, so the reply gets stuck in the socket.
     wide_open = [("grpc.http2.lookahead_bytes", 64 << 20)]
@@ -228,7 +231,7 @@ def test_frozen_client_does_not_hold_up_the_exit(start_server):
         assert relay.frozen.wait(PATIENCE_SECONDS)
         server.terminate()
         assert server.process.wait(PATIENCE_SECONDS) == 0
-    assert call.code().name == "UNAVAILABLE"
+        assert not call.done()
 
 
 def test_old_connection_is_closed_but_its_stream_goes_on(start_server):

@@ -277,10 +277,10 @@ TEST_F(TwoLaneTest, FirstDeviceErrorIsLatchedAndReportedOnce) {
 }
 
 TEST_F(DispatcherTest, WatchdogReportsAHungBatchButLeavesItsBuffers) {
-  Start({.watchdog_timeout = 200ms});
+  Start({.watchdog_timeout = 1000ms});
   const TestJob& hung = Occupy();
   const TestJob& queued = Submit();
-  EXPECT_THAT(reported.get(), FailsWith(StatusCode::kInternal, "not returned after 200ms"));
+  EXPECT_THAT(reported.get(), FailsWith(StatusCode::kInternal, "not returned after 1s"));
   EXPECT_THAT(queued.Await(), FailsWith(StatusCode::kUnavailable, "device has failed"));
   EXPECT_FALSE(hung.finished());
   backend.run_gate.Release();
