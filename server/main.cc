@@ -53,7 +53,6 @@ void PrepareProcess() {
     setrlimit(RLIMIT_NOFILE, &files);
   }
   CaptureLibraryLogs();
-  TuneProcessForMessages();
 }
 
 void AbandonAfter(absl::Duration timeout) {
@@ -86,6 +85,8 @@ absl::Status Serve(int argc, char** argv) {
   const sigset_t stop_signals = BlockStopSignals();
   PrepareProcess();
   ASSIGN_OR_RETURN(Settings settings, ParseFlags(argc, argv));
+  // This starts gRPC, which may log, so the log's format must be known.
+  TuneProcessForMessages();
   StopOnSignal(stop_signals, settings.server.drain_delay + settings.server.shutdown_timeout);
   Security security;
   RETURN_IF_ERROR(security.Load(settings.security));

@@ -106,7 +106,9 @@ def test_preload_loads_only_its_prefixes_before_ready(start_server):
     assert start_server("--preload=*").wait_for_log("ready")["resident_weights"] == 3
 
 
-def test_every_log_line_is_json_even_from_libraries(server):
+def test_every_log_line_is_json_even_from_libraries(start_server):
+    # gRPC complains of this as it starts.
+    server = start_server(env={"GRPC_TRACE": "no_such_tracer"})
     with fails_with("INVALID_ARGUMENT"):
         server.stub.GetWeight(b"\x0a\x02\xff\n")
     server.stop()
