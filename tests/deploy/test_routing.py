@@ -1,7 +1,6 @@
 """Our clients, as the chart's gateway sees them."""
 
 import asyncio
-import concurrent.futures
 
 import gemvd_client
 import grpc
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 from chart import ROUTED, Release
 from processes import run_gemvctl
+from wire import serving
 
 MATRIX, VECTOR = np.ones((4, 16), np.float32), np.ones(16, np.float32)
 METHODS_OF_ONE_WEIGHT = ["UploadWeight", "GetWeight", "Gemv", "DeleteWeight"]
@@ -78,11 +78,6 @@ def use_asyncio(address, directory):
 @pytest.mark.parametrize("use", [use_gemvctl, use_bench, use_python, use_asyncio])
 def test_every_call_for_one_weight_carries_the_header_that_is_hashed(shared_server, tmp_path, use):
     gateway = Gateway(shared_server.stub.channel)
-    proxy = grpc.server(concurrent.futures.ThreadPoolExecutor(8), [gateway])
-    port = proxy.add_insecure_port("127.0.0.1:0")
-    proxy.start()
-    try:
-        use(f"127.0.0.1:{port}", tmp_path)
-    finally:
-        proxy.stop(None).wait()
+    with serving(gateway) as address:
+        use(address, tmp_path)
     assert [gateway.keys[method] for method in METHODS_OF_ONE_WEIGHT] == [{"w"}] * 4

@@ -1,18 +1,16 @@
 """gemvctl bench, the echo, and the script that compares gemvd with it."""
 
-import contextlib
 import json
 import signal
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 from processes import DEVICE, GEMVCTL, PATIENCE_SECONDS, run_gemvctl, wait_until
-from wire import BUILD_DIR, ROOT, pb
+from wire import BUILD_DIR, ROOT, pb, serving
 
 BRIEFLY = ("--warmup=0", "--duration=100ms", "--json")
 SHAPE = "--shape=70x48"
@@ -24,6 +22,10 @@ def bench(address, *flags, status=0):
 
 def weight_ids(server):
     return [weight.weight_id for weight in server.stub.list_weights()]
+
+
+def gemv_service(handlers):
+    return grpc.method_handlers_generic_handler("gemv.v1.GemvService", handlers)
 
 
 def proxy(server, on_reply):
@@ -43,19 +45,7 @@ def proxy(server, on_reply):
         for name in ("Gemv", "GetServerInfo", "DeleteWeight")
     }
     handlers["UploadWeight"] = grpc.stream_unary_rpc_method_handler(forward("UploadWeight"))
-    return serving(handlers)
-
-
-@contextlib.contextmanager
-def serving(handlers):
-    service = grpc.method_handlers_generic_handler("gemv.v1.GemvService", handlers)
-    front = grpc.server(ThreadPoolExecutor(8), [service])
-    port = front.add_insecure_port("127.0.0.1:0")
-    front.start()
-    try:
-        yield f"127.0.0.1:{port}"
-    finally:
-        front.stop(None).wait()
+    return serving(gemv_service(handlers))
 
 
 @pytest.mark.parametrize(
@@ -221,7 +211,7 @@ def test_unread_stream_is_ready_only_once_the_server_has_stopped_computing(monke
             count, response_serializer=pb.GetServerInfoResponse.SerializeToString
         ),
     }
-    with serving(handlers) as address, never_reading(address, "w", k=1 << 20):
+    with serving(gemv_service(handlers)) as address, never_reading(address, "w", k=1 << 20):
         assert counts == []
 
 

@@ -14,7 +14,7 @@ import pytest
 from gemvd_client import Request
 from processes import wait_until
 from reference import assert_within, product, random_vectors, random_weight
-from wire import BF16, F16, F32, pb
+from wire import BF16, F16, F32, pb, serving
 
 MATRIX, STACK = random_weight(37, 48), random_weight(5, 48, 3)
 
@@ -276,10 +276,8 @@ class Flaky(grpc.GenericRpcHandler):
 @pytest.mark.parametrize("code", ["UNAVAILABLE", "CANCELLED"])
 def test_every_kind_of_call_is_retried(connect, code):
     flaky = Flaky(grpc.StatusCode[code])
-    server = grpc.server(concurrent.futures.ThreadPoolExecutor(2), [flaky])
-    client = connect(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", retry_backoff=0.001)
-    server.start()
-    try:
+    with serving(flaky) as address:
+        client = connect(address, retry_backoff=0.001)
         assert client.gemv("w", [7.0]) == [7]
         streamed = client.stream_gemv(Request("w", [float(v)]) for v in range(5))
         assert np.concatenate(list(streamed)).tolist() == [0, 1, 2, 3, 4]
@@ -287,8 +285,6 @@ def test_every_kind_of_call_is_retried(connect, code):
         assert flaky.uploaded == ["header", "a", "sfa"]
         client.delete_weight("w")
         assert [weight.weight_id for weight in client.list_weights()] == ["x", "xx", "xxx"]
-    finally:
-        server.stop(None)
     for name in ("Gemv", "UploadWeight", "DeleteWeight"):
         assert [headers["gemv-weight-id"] for headers in flaky.headers[name]] == ["w", "w"]
 

@@ -8,6 +8,7 @@ import contextlib
 import os
 import queue
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -89,6 +90,18 @@ class Stub:
 
     def health(self, service=""):
         return self.Check(pb.HealthCheckRequest(service=service)).status
+
+
+@contextlib.contextmanager
+def serving(handler):
+    """Runs a `grpc.GenericRpcHandler` on loopback, in place of gemvd, and gives its address."""
+    server = grpc.server(ThreadPoolExecutor(8), [handler])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        yield f"127.0.0.1:{port}"
+    finally:
+        server.stop(None).wait()
 
 
 def bearer(token):
