@@ -64,10 +64,11 @@ struct RoutedToken {
 // For back ends. The pointers may be a device's, as these do not follow them.
 
 // Appends the one or two products that write a slot's `block->sums()`.
-void AddUpProducts(const ExpertSlot& slot, VectorView x, float* sums,
+void AddUpProducts(const ExpertSlot& slot, const VectorView& x, float* sums,
                    std::vector<Product>& products);
 
-Product DownProduct(const ExpertSlot& slot, const float* hidden, float* results);
+void AddDownProduct(const ExpertSlot& slot, const float* hidden, float* results,
+                    std::vector<Product>& products);
 
 }  // namespace gemvd
 

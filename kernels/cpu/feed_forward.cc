@@ -57,7 +57,7 @@ absl::Status FeedForward::RunTokens(std::span<const RoutedToken> tokens, size_t 
   });
 
   for (const Places& slot : places_) {
-    products_.push_back(DownProduct(*slot.slot, slot.hidden, slot.results));
+    AddDownProduct(*slot.slot, slot.hidden, slot.results, products_);
   }
   ASSIGN_OR_RETURN(const std::vector<uint32_t> overflowed, Multiply(report));
   for (const uint32_t index : overflowed) {

@@ -156,7 +156,7 @@ absl::Status FeedForwardTrip::LaunchDown() {
   products_.clear();
   // h is never stored as floats: its conversion computes it from the sums.
   for (const auto [slot, sums, results] : slots_) {
-    products_.push_back(DownProduct(*slot, /*hidden=*/sums, results));
+    AddDownProduct(*slot, /*hidden=*/sums, results, products_);
   }
   const std::span list(lane_.input.Take<ListedConversion>(slots_.size()), slots_.size());
   ScheduleProducts([&](uint32_t product, const Conversion& conversion) {
@@ -207,8 +207,11 @@ void FeedForwardTrip::ScheduleProducts(absl::FunctionRef<void(uint32_t, const Co
 }
 
 absl::Status FeedForwardTrip::LaunchListed(std::span<const ListedConversion> list) const {
+  // An SM holds two full blocks. Smaller ones start sooner, which saves 5% of a layer of small
+  // experts with 64 tokens on an H200.
+  const bool all_start = list.size() <= size_t{2} * lane_.gpu().limits.sms;
   const LaunchShape shape{.blocks = static_cast<uint32_t>(list.size()),
-                          .threads = kConvertThreads,
+                          .threads = all_start ? kConvertThreads : kConvertThreads / 2,
                           .overlap = lane_.gpu().overlaps_launches};
   const ListedConversion* const first = list.data();
   return cuda::Launch(ConvertListedKernel(), shape, static_cast<const void*>(&first),

@@ -66,7 +66,7 @@ KernelSet BlackwellKernels();
 // Takes a ConversionTable.
 inline constexpr uint32_t kConvertThreads = 512;
 const void* ConvertKernel();
-// Takes a pointer to a ListedConversion for each block.
+// Takes a pointer to a ListedConversion for each block, which may have fewer warps.
 const void* ConvertListedKernel();
 
 // Takes a pointer to a SlotSum for each blockIdx.x. The blocks along y share its values.

@@ -1,6 +1,7 @@
 // Batch invariance, top rows, loading, and threads.
 
 #include <algorithm>
+#include <map>
 #include <random>
 #include <stop_token>
 #include <thread>
@@ -18,6 +19,30 @@ using LoadTest = BackendTest;
 FOR_EVERY_BACKEND(BatchTest);
 FOR_EVERY_BACKEND(TopRowsTest);
 FOR_EVERY_BACKEND(LoadTest);
+
+TEST(GroupByMatrixTest, GivesEachMatrixOneRunInTheOrderOfTheBatch) {
+  struct Weight : ResidentWeight {
+    Weight() : ResidentWeight({}, {}) {}
+    uint64_t bytes() const override { return 0; }
+  };
+  const Weight weights[3];
+  std::mt19937 random(1);
+  std::vector<uint32_t> order;
+  for (uint32_t trial = 0; trial < 200; ++trial) {
+    std::vector<Product> batch(trial % 50);
+    std::map<std::pair<const ResidentWeight*, uint32_t>, std::vector<uint32_t>> expected;
+    for (uint32_t i = 0; i < batch.size(); ++i) {
+      batch[i].weight = &weights[random() % (1 + trial % 3)];
+      batch[i].matrix = random() % 4 * (trial % 7) * 200 + trial;
+      expected[{batch[i].weight, batch[i].matrix}].push_back(i);
+    }
+    const std::vector<std::span<const uint32_t>> groups = GroupByMatrix(batch, order);
+    ASSERT_EQ(groups.size(), expected.size()) << trial;
+    for (size_t i = 0; const auto& [matrix, indices] : expected) {
+      ASSERT_TRUE(std::ranges::equal(groups[i++], indices)) << trial;
+    }
+  }
+}
 
 // Any weight, matrix, kind of vector, scale and result type; one in four wants only the top rows.
 std::vector<Query> RandomQueries(const std::vector<LoadedWeight>& weights, size_t count,

@@ -86,12 +86,11 @@ struct FloatPiece {
 __device__ uint32_t MagnitudeBits(float value) { return __float_as_uint(value) & 0x7FFFFFFF; }
 
 __device__ uint32_t BlockMax(uint32_t value) {
-  constexpr uint32_t kWarps = kConvertThreads / kWarpSize;
-  __shared__ uint32_t maxima[kWarps];
+  __shared__ uint32_t maxima[kConvertThreads / kWarpSize];
   value = __reduce_max_sync(~0U, value);
   if (LaneId() == 0) maxima[threadIdx.x / kWarpSize] = value;
   __syncthreads();
-  return __reduce_max_sync(~0U, maxima[LaneId() % kWarps]);
+  return __reduce_max_sync(~0U, LaneId() < blockDim.x / kWarpSize ? maxima[LaneId()] : 0);
 }
 
 // The power of two by which to multiply a float vector.
@@ -102,19 +101,19 @@ __device__ int ChooseShift(Type type, float largest) {
   return type == Type::kF16 ? max(shift, 0) : shift;
 }
 
-// The block's registers hold 64 KiB. Only what a vector has beyond that is read twice.
+// A full block's registers hold 64 KiB. Only what a vector has beyond that is read twice.
 // read(i) gives the bits of piece i.
 template <Type kType, typename Read>
 __device__ void ConvertFloats(const Conversion& vector, Read read) {
   using Piece = FloatPiece<kType>;
-  constexpr uint32_t kRoundPieces = kLoads * kConvertThreads;
+  const uint32_t round_pieces = kLoads * blockDim.x;
   const uint32_t count = vector.k / 2 / Piece::kPairs;
-  const uint32_t rounds = CeilDiv(count, kRoundPieces);
+  const uint32_t rounds = CeilDiv(count, round_pieces);
   Piece pieces[kLoads];
   const auto load = [&](uint32_t round) {
 #pragma unroll
     for (uint32_t i = 0; i < kLoads; ++i) {
-      const uint32_t index = round * kRoundPieces + i * kConvertThreads + threadIdx.x;
+      const uint32_t index = round * round_pieces + i * blockDim.x + threadIdx.x;
       pieces[i] = index < count ? Piece{read(index)} : Piece{};
     }
   };
@@ -141,7 +140,7 @@ __device__ void ConvertFloats(const Conversion& vector, Read read) {
     if (round > 0) load(round);
 #pragma unroll
     for (uint32_t i = 0; i < kLoads; ++i) {
-      const uint32_t index = round * kRoundPieces + i * kConvertThreads + threadIdx.x;
+      const uint32_t index = round * round_pieces + i * blockDim.x + threadIdx.x;
       if (index >= count) continue;
 #pragma unroll
       for (uint32_t pair = 0; pair < Piece::kPairs; ++pair) {
