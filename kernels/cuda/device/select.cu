@@ -1,8 +1,10 @@
-// Top-k selection. Each row gets a 64-bit key that orders as the ranking does, so no two are equal.
-// A block holds its span's keys in registers and finds the least key to keep a byte at a time, from
-// the top, stopping as soon as the bytes so far separate the kept from the rest: usually at three.
+// Top-k selection. A block holds a key for each score of its span in registers, and finds the least
+// key to keep a byte at a time, from the top. It stops as soon as the bytes so far separate the
+// kept from the rest: usually at three. If the last to be kept ties with others, their rows decide,
+// in the same way.
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/cuda/device/ptx.cuh"
 #include "kernels/cuda/kernel_set.h"
@@ -13,12 +15,22 @@ namespace {
 constexpr int kItems = kSelectSpan / kSelectThreads;
 constexpr int kBuckets = 256;
 
-// Higher scores first, then lower rows. 0 stands for no row.
-__device__ uint64_t RankKey(const Candidate& candidate) {
-  const float score = static_cast<float>(candidate.value) + 0.0F;  // No minus zero.
+// Higher scores have higher keys. 0 stands for no row.
+__device__ uint32_t ScoreKey(float score) {
+  score += 0.0F;  // No minus zero.
   if (isnan(score)) return 0;
   const uint32_t bits = __float_as_uint(score);
-  return uint64_t{score < 0 ? ~bits : bits | 0x80000000} << 32 | ~candidate.row;
+  return score < 0 ? ~bits : bits | 0x80000000;
+}
+
+// Calls visit(i) for each of a thread's items, less some that no thread of the block has.
+template <typename Visit>
+__device__ void ForEachItem(uint32_t block_count, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    if (i % 4 == 0 && i * kSelectThreads >= block_count) break;
+    visit(i);
+  }
 }
 
 // The bucket that holds the last key wanted.
@@ -54,44 +66,63 @@ __device__ void FindBoundary(uint32_t (&counts)[kBuckets], uint32_t wanted, Boun
   }
 }
 
-// A bound that exactly `wanted` of the block's keys reach. It has more than that.
-__device__ uint64_t FindLeastKept(const uint64_t (&keys)[kItems], uint32_t wanted) {
+// Every key above `key` is kept, and of those equal to it, all or else `ties`.
+struct Threshold {
+  uint32_t key;
+  uint32_t ties;  // 0 for all.
+};
+
+// For the `wanted` highest keys. The block has more than that which are not 0.
+__device__ Threshold FindThreshold(const uint32_t (&keys)[kItems], uint32_t block_count,
+                                   uint32_t wanted) {
   __shared__ uint32_t counts[kBuckets];
   __shared__ Boundary boundary;
   if (threadIdx.x < kBuckets) counts[threadIdx.x] = 0;
   __syncthreads();
-  uint64_t prefix = 0;
-  for (int shift = 56;; shift -= 8) {
-#pragma unroll
-    for (const uint64_t key : keys) {
-      const uint64_t bucket = (key ^ prefix) >> shift;
-      if (key != 0 && bucket < kBuckets) atomicAdd(&counts[bucket], 1);
-    }
+  uint32_t prefix = 0;
+#pragma unroll 1
+  for (int shift = 24; shift >= 0; shift -= 8) {
+    ForEachItem(block_count, [&](int i) {
+      const uint32_t bucket = (keys[i] ^ prefix) >> shift;
+      if (bucket < kBuckets) atomicAdd(&counts[bucket], 1);
+    });
     __syncthreads();
     if (threadIdx.x < kWarpSize) FindBoundary(counts, wanted, boundary);
     __syncthreads();
-    prefix |= uint64_t{boundary.bucket} << shift;
+    prefix |= boundary.bucket << shift;
     wanted = boundary.wanted;
-    if (boundary.whole) return max(prefix, uint64_t{1});
+    if (boundary.whole) return {prefix, 0};
   }
+  return {prefix, wanted};
 }
 
 using Input = SelectArguments::Input;
 
+// This block's vector's part of the input.
+template <Input kType>
+__device__ const auto* Inputs(const SelectArguments& job) {
+  using Value = std::conditional_t<kType == Input::kGroupMaxima, float, double>;
+  using Element = std::conditional_t<kType == Input::kCandidates, Candidate, Value>;
+  return static_cast<const Element*>(job.input) + blockIdx.y * job.count;
+}
+
+__device__ float ScoreOf(float value) { return value; }
+__device__ float ScoreOf(double value) { return static_cast<float>(value); }
+__device__ float ScoreOf(const Candidate& candidate) { return ScoreOf(candidate.value); }
+
 template <Input kType>
 __device__ Candidate Read(const SelectArguments& job, uint32_t index) {
-  const uint32_t place = blockIdx.y * job.count + index;
+  const auto input = Inputs<kType>(job)[index];
   if constexpr (kType == Input::kCandidates) {
-    return static_cast<const Candidate*>(job.input)[place];
-  } else if constexpr (kType == Input::kGroupMaxima) {
-    return {static_cast<const float*>(job.input)[place], index};
+    return input;
   } else {
-    if (job.groups != nullptr) {
+    if (kType == Input::kUnrounded && job.groups != nullptr) {
       // Groups have a power of two of rows.
+      const uint32_t place = blockIdx.y * job.count + index;
       const uint32_t group = job.groups[place >> (__ffs(job.group_rows) - 1)].row;
       index = group * job.group_rows + (index & (job.group_rows - 1));
     }
-    return {static_cast<const double*>(job.input)[place], index};
+    return {input, index};
   }
 }
 
@@ -104,29 +135,38 @@ __global__ void __launch_bounds__(kSelectThreads) Select(const SelectArguments j
   ptx::WaitForPreviousLaunch();
   ptx::AllowNextLaunch();
   const uint32_t first = blockIdx.x * kSelectSpan + threadIdx.x;
+  const uint32_t count = min(kSelectSpan, job.count - blockIdx.x * kSelectSpan);
 
-  uint64_t keys[kItems];
+  const auto* const inputs = Inputs<kType>(job) + first;
+  uint32_t keys[kItems];
   uint32_t own = 0;
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    const uint32_t index = first + i * kSelectThreads;
-    keys[i] = RankKey(index < job.count ? Read<kType>(job, index) : Candidate{nan(""), 0});
+    const bool exists = threadIdx.x + i * kSelectThreads < count;
+    keys[i] = ScoreKey(exists ? ScoreOf(inputs[i * kSelectThreads]) : nanf(""));
     own += keys[i] != 0 ? 1 : 0;
   }
   own = __reduce_add_sync(~0U, own);
   if (LaneId() == 0) atomicAdd(&present, own);
   __syncthreads();
 
-  const uint32_t places = min(job.keep, job.count - blockIdx.x * kSelectSpan);
-  const uint64_t least = present <= places ? 1 : FindLeastKept(keys, places);
+  const uint32_t places = min(job.keep, count);
+  Threshold least = present <= places ? Threshold{1, 0} : FindThreshold(keys, count, places);
+  static_assert(kItems <= 32);
+  uint32_t chosen = 0;
+  if (least.ties != 0) {
+    ForEachItem(count, [&](int i) {
+      chosen |= uint32_t{keys[i] > least.key} << i;
+      keys[i] = keys[i] == least.key ? ~Read<kType>(job, first + i * kSelectThreads).row : 0;
+    });
+    least = FindThreshold(keys, count, least.ties);
+  }
+  ForEachItem(count, [&](int i) { chosen |= uint32_t{keys[i] >= least.key} << i; });
+
   Candidate* kept =
       job.kept + blockIdx.y * SelectedCount(job.count, job.keep) + blockIdx.x * job.keep;
   for (uint32_t i = present + threadIdx.x; i < places; i += kSelectThreads) kept[i] = {nan(""), 0};
   // The keys fill the registers, so the few that are kept are read again.
-  static_assert(kItems <= 32);
-  uint32_t chosen = 0;
-#pragma unroll
-  for (int i = 0; i < kItems; ++i) chosen |= uint32_t{keys[i] >= least} << i;
   for (; chosen != 0; chosen &= chosen - 1) {
     kept[atomicAdd(&kept_count, 1)] =
         Read<kType>(job, first + (__ffs(chosen) - 1) * kSelectThreads);
