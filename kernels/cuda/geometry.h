@@ -1,4 +1,4 @@
-// The shape of the two kernels' thread blocks and of their shared memory, which the host needs in
+// The shape of the three kernels' thread blocks and of their shared memory, which the host needs in
 // order to choose and launch them. Shared by host and device code.
 
 #ifndef GEMVD_KERNELS_CUDA_GEOMETRY_H_
@@ -82,15 +82,31 @@ inline constexpr uint32_t kAddSlicesThreads = kAddSlicesVectors * kRows / 4;
 
 }  // namespace wide
 
+// | a pass's outputs | its vectors | each warp's ring |
+namespace scan {
+
+inline constexpr uint32_t kGroupTiles = 2;
+inline constexpr uint32_t kGroupRows = kGroupTiles * kTileRows;
+inline constexpr uint32_t kItemRows = 4 * kGroupRows;
+static_assert(kGroupRows == wide::kWarpgroupRows && kPanelRows % kGroupRows == 0);
+
+constexpr uint32_t PassBytes(uint32_t vectors, uint32_t units) {
+  return vectors * (sizeof(Output) + VectorBytes(units));
+}
+
+constexpr uint32_t RingBytes(uint32_t depth) { return depth * kUnitBytes; }
+
+}  // namespace scan
+
 struct KernelShape {
-  enum class Family : uint8_t { kNarrow, kWide };
+  enum class Family : uint8_t { kNarrow, kWide, kScan };
 
   Family family;
-  // Narrow: of a strip. Wide: of an item.
+  // Narrow: of a strip. Wide: of an item. Scan: of an item for each warpgroup.
   uint32_t rows;
-  // Of a pass. Only the wide kernel can make several.
+  // Of a pass. The narrow kernel makes only one.
   uint32_t vectors;
-  // Narrow: in a warp's ring. Wide: in a stage.
+  // Wide: in a stage. Otherwise in a warp's ring.
   uint32_t units;
   // What 16 x 16 weights cost a scheduler when memory keeps up, as measured on an H200.
   uint32_t fragment_cycles;
@@ -98,6 +114,8 @@ struct KernelShape {
   uint32_t blocks = 1;
 
   constexpr bool is_narrow() const { return family == Family::kNarrow; }
+  constexpr bool is_wide() const { return family == Family::kWide; }
+  constexpr bool is_scan() const { return family == Family::kScan; }
   // Of OutputType::kGroupMaxima.
   constexpr uint32_t group_rows() const { return is_narrow() ? rows : wide::kWarpgroupRows; }
 };
@@ -116,6 +134,9 @@ inline constexpr KernelShape kKernelShapes[] = {
     {KernelShape::Family::kWide, wide::kRows, 64, 2, 48},
     {KernelShape::Family::kWide, wide::kRows, 96, 2, 61},
     {KernelShape::Family::kWide, wide::kRows, 128, 2, 74},
+    {KernelShape::Family::kScan, 4 * scan::kItemRows, 32, 4, 36},
+    {KernelShape::Family::kScan, 3 * scan::kItemRows, 64, 4, 48},
+    {KernelShape::Family::kScan, 2 * scan::kItemRows, 128, 3, 74},
 };
 inline constexpr uint32_t kKernelCount = sizeof(kKernelShapes) / sizeof(KernelShape);
 

@@ -84,11 +84,13 @@ struct Job {
   // How many share a row. Narrow: warps, one for each chain. Wide: items, one for each slice, or
   // else 1.
   uint16_t parts;
-  // Narrow: the strips of rows in an item. Wide: the passes.
+  // Narrow: the strips of rows in an item. Otherwise the passes.
   uint16_t repeats;
   uint8_t log2_page_rows;  // 0 without pages.
   bool has_bias;
   bool listed;
+  // Every vector can do with OutputType::kGroupMaxima, which is all that the scan kernel gives.
+  bool only_maxima;
 
   constexpr size_t vectors_offset() const { return RoundUp(vector_count * sizeof(Output), 128); }
   constexpr size_t list_offset() const {

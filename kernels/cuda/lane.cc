@@ -40,6 +40,9 @@ void CudaLane::Prepare(std::span<const Product> batch) {
     while (!group.empty()) {
       const uint32_t count = std::min(group.size(), most);
       works_.push_back(Work::ForMatrix(first, count));
+      works_.back().only_maxima = std::ranges::all_of(group.first(count), [&](uint32_t index) {
+        return Selection::UsesGroups(first.weight->shape().m, batch[index].top_rows.size());
+      });
       for (const uint32_t index : group.first(count)) {
         TopRows* top_rows = batch[index].top_rows.empty() ? nullptr : &top_rows_[index];
         if (top_rows != nullptr) top_rows->Start(batch[index]);

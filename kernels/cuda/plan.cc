@@ -23,6 +23,7 @@ uint32_t CutIntoItems(const KernelChoice& kernel, Job& job) {
   }
   job.parts = kernel.split ? job.order.Slices(job.units) : 1;
   job.repeats = CeilDiv(job.vector_count, shape.vectors);
+  if (shape.is_scan()) return CeilDiv(job.rows, scan::kItemRows) * job.repeats;
   return CeilDiv(job.rows - job.first_row, shape.rows) * job.repeats * job.parts;
 }
 
@@ -43,6 +44,16 @@ uint32_t WideRingDepth(const KernelShape& shape, const DeviceLimits& device) {
   return std::min(room / wide::StageBytes(shape.vectors, shape.units), wide::kMaxRingDepth);
 }
 
+LaunchPlan PlanScan(const KernelShape& shape, const Job& job, const DeviceLimits& device) {
+  const uint32_t passes = CeilDiv(job.vector_count, shape.vectors);
+  const uint32_t warps = shape.rows / scan::kGroupRows;
+  return {
+      .blocks = passes * std::clamp(device.sms / passes, 1U, CeilDiv(job.rows, scan::kItemRows)),
+      .threads = warps * kWarpSize,
+      .shared_bytes =
+          scan::PassBytes(shape.vectors, job.units) + warps * scan::RingBytes(shape.units)};
+}
+
 uint32_t MaxSplitItems(const KernelShape& shape) {
   return kSliceSumsBytes / (sizeof(float) * shape.rows * shape.vectors);
 }
@@ -57,19 +68,28 @@ double EstimateCycles(const KernelChoice& kernel, Job job, double copies,
   const double unit_cycles =
       1.0 * shape.rows / kHalfTileRows * kUnitBlocks * shape.fragment_cycles / kSmSchedulers;
   if (shape.is_narrow()) {
-    constexpr double kStart = 4500;
+    constexpr double kNarrowStart = 4500;
     constexpr double kSumForEachVector = 40;
     constexpr double kClusterBarriers = 900;
     // An SM holds 32 warps. With nearly all of them at work, two units in flight from each are the
     // 64 KiB that memory needs, and a third does harm; with fewer it is needed.
     const double last_warps = std::fmod(rounds * NarrowWarps(shape, job) - 1, 32) + 1;
     const bool too_deep = shape.rows == kTileRows && shape.units > 2 && last_warps > 24;
-    return kStart + (shape.blocks > 1 ? kClusterBarriers : 0) + (too_deep ? 1 : 0) +
+    return kNarrowStart + (shape.blocks > 1 ? kClusterBarriers : 0) + (too_deep ? 1 : 0) +
            rounds * job.repeats *
                (job.units * unit_cycles / shape.blocks +
                 kSumForEachVector * job.vector_count * shape.rows / kTileRows);
   }
   constexpr double kStart = 6000;
+  if (shape.is_scan()) {
+    constexpr double kMaximaForEachVector = 5;
+    const uint32_t blocks = PlanScan(shape, job, device).blocks;
+    const double item_cycles = job.units * unit_cycles * scan::kItemRows / shape.rows +
+                               kMaximaForEachVector * shape.vectors;
+    // Each job is a launch.
+    return copies * (kStart + std::ceil(items / copies / blocks) * CeilDiv(blocks, device.sms) *
+                                  item_cycles);
+  }
   constexpr double kStoreForEachVector = 28;
   constexpr double kSecondKernel = 2500;
   constexpr double kSliceForEachVector = 4;
@@ -89,7 +109,7 @@ struct Estimate {
 Estimate EstimateWithSplitRows(const KernelChoice& kernel, Job job, double copies,
                                const DeviceLimits& device) {
   const Estimate plain{.cycles = EstimateCycles(kernel, job, copies, device)};
-  if (kernel.shape().is_narrow() || kernel.split) return plain;
+  if (!kernel.shape().is_wide() || kernel.split) return plain;
   const uint32_t full_rounds = CutIntoItems(kernel, job) / device.sms;
   Job last = job;
   job.rows = std::min(job.rows, full_rounds * device.sms / job.repeats * wide::kRows);
@@ -158,6 +178,10 @@ SumOrder ChooseSumOrder(const Shape& shape, const DeviceLimits& device) {
 bool CanRun(const KernelChoice& kernel, const Job& job, const DeviceLimits& device) {
   if (device.missing_kernels[kernel.index]) return false;
   const KernelShape& shape = kernel.shape();
+  if (shape.is_scan()) {
+    return job.only_maxima && !kernel.split && job.units <= job.order.chain_units &&
+           PlanScan(shape, job, device).shared_bytes <= device.shared_bytes;
+  }
   Job cut = job;
   const uint32_t items = CutIntoItems(kernel, cut);
   if (shape.is_narrow()) {
@@ -187,6 +211,7 @@ KernelChoice ChooseKernel(const Job& job, double copies, const DeviceLimits& dev
 }
 
 uint32_t RowsToSplit(const KernelChoice& kernel, const Job& job, const DeviceLimits& device) {
+  if (!kernel.shape().is_wide()) return 0;  // Spares each of many experts an estimate.
   return EstimateWithSplitRows(kernel, job, 1, device).rows_to_split;
 }
 
@@ -196,7 +221,8 @@ LaunchPlan PlanLaunch(const KernelChoice& kernel, std::span<const Job> jobs,
   LaunchPlan plan;
   table.job_count = 0;
   table.item_count = 0;
-  for (Job job : jobs.first(std::min<size_t>(jobs.size(), JobTable::kMaxJobs))) {
+  const size_t most_jobs = shape.is_scan() ? 1 : JobTable::kMaxJobs;
+  for (Job job : jobs.first(std::min(jobs.size(), most_jobs))) {
     const uint32_t items = CutIntoItems(kernel, job);
     if (kernel.split && table.item_count + items > MaxSplitItems(shape)) break;
     job.first_item = table.item_count;
@@ -211,6 +237,7 @@ LaunchPlan PlanLaunch(const KernelChoice& kernel, std::span<const Job> jobs,
     plan.blocks = table.item_count * shape.blocks;
     return plan;
   }
+  if (shape.is_scan()) return PlanScan(shape, jobs.front(), device);
   table.ring_depth = WideRingDepth(shape, device);
   // No more blocks than it takes to finish as soon, since an idle SM leaves its power to the rest.
   uint32_t blocks = CeilDiv(table.item_count, CeilDiv(table.item_count, device.sms));
@@ -233,7 +260,8 @@ float CachedShare(uint64_t weight_bytes, const DeviceLimits& device) {
 
 std::string KernelName(const KernelChoice& kernel) {
   const KernelShape& shape = kernel.shape();
-  return absl::StrFormat("%s %dx%dx%d%s", shape.is_narrow() ? "narrow" : "wide", shape.rows,
+  constexpr const char* kFamilies[] = {"narrow", "wide", "scan"};
+  return absl::StrFormat("%s %dx%dx%d%s", kFamilies[static_cast<int>(shape.family)], shape.rows,
                          shape.vectors, shape.units,
                          kernel.split       ? " split"
                          : shape.blocks > 1 ? " cluster"

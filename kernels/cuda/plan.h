@@ -55,7 +55,7 @@ struct KernelChoice {
   friend constexpr bool operator==(const KernelChoice&, const KernelChoice&) = default;
 };
 
-// Here and below, only a job's range of rows, units, vector_count and order count.
+// Here and below, only a job's range of rows, units, vector_count, order and only_maxima count.
 bool CanRun(const KernelChoice& kernel, const Job& job, const DeviceLimits& device);
 
 // The kernel that would finish `copies` of the job soonest, in one launch. There always is one.

@@ -35,25 +35,31 @@ size_t RoundsCost(uint32_t vectors, uint32_t count, uint32_t keep) {
 
 }  // namespace
 
+bool Selection::UsesGroups(uint32_t rows, uint32_t keep) {
+  return keep > 0 && rows > FewRows(keep, wide::kWarpgroupRows);
+}
+
 size_t Selection::ResultCost(uint32_t keep) { return Arena::Cost<Candidate>(HostCandidates(keep)); }
 
 size_t Selection::WantedScratch(uint32_t rows, uint32_t keep) {
   return RoundsCost<double>(1, std::min(rows, FewRows(keep, wide::kWarpgroupRows)), keep);
 }
 
-bool Selection::CanRescore(const Job& job, const Request& request) const {
+bool Selection::KeepsEveryResult(const Job& job, const Request& request) const {
+  const KernelShape& shape = request.kernel.shape();
+  // Masks may have left its job few rows, but that kernel has no other output.
+  if (shape.is_scan()) return false;
   const uint32_t chains = job.order.Chains(job.units);
-  return request.kernel.shape().group_rows() >= kTileRows && chains <= narrow::kMaxChains &&
-         chains * kRescoreWarpBytes <= gpu_.limits.shared_bytes;
+  const bool can_rescore = shape.group_rows() >= kTileRows && chains <= narrow::kMaxChains &&
+                           chains * kRescoreWarpBytes <= gpu_.limits.shared_bytes;
+  return !can_rescore || job.rows <= FewRows(request.keep, shape.group_rows());
 }
 
 size_t Selection::ScratchCost(const Job& job, const Request& request) const {
   const auto [kernel, vectors, keep] = request;
+  if (KeepsEveryResult(job, request)) return RoundsCost<double>(vectors, job.rows, keep);
   const uint32_t group_rows = kernel.shape().group_rows();
-  const uint32_t few = FewRows(keep, group_rows);
-  if (job.rows <= few || !CanRescore(job, request))
-    return RoundsCost<double>(vectors, job.rows, keep);
-  return std::max(RoundsCost<double>(vectors, few, keep),
+  return std::max(RoundsCost<double>(vectors, FewRows(keep, group_rows), keep),
                   RoundsCost<float>(vectors, CeilDiv(job.rows, group_rows), keep) +
                       RoundsCost<double>(vectors, keep * group_rows, keep));
 }
@@ -67,7 +73,7 @@ Selection::Places Selection::Add(const Job& job, const Request& request, Arena& 
   };
   Places places;
   SelectArguments rows{.type = Input::kUnrounded, .keep = keep};
-  if (job.rows <= FewRows(keep, group_rows) || !CanRescore(job, request)) {
+  if (KeepsEveryResult(job, request)) {
     places.results = take(job.rows * sizeof(double));
     rows.input = places.results.data();
     rows.count = job.rows;
@@ -82,7 +88,7 @@ Selection::Places Selection::Add(const Job& job, const Request& request, Arena& 
                             vectors, keep, scratch, scratch)
                       .data();
     rows.group_rows = group_rows;
-    rows.count = keep * group_rows;
+    rows.count = std::min(keep, groups) * group_rows;
     RescoreArguments rescore{.job = job,
                              .first_vector = job.vector_count - vectors,
                              .pass_vectors = kernel.shape().vectors,

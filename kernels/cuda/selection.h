@@ -47,6 +47,9 @@ class Selection {
 
   explicit Selection(const Gpu& gpu) : gpu_(gpu) {}
 
+  // Whether `keep` top rows, which may be none, are best found through groups with any kernel.
+  static bool UsesGroups(uint32_t rows, uint32_t keep);
+
   // The most that one vector takes from `results`.
   static size_t ResultCost(uint32_t keep);
 
@@ -69,7 +72,7 @@ class Selection {
     LaunchShape shape;
   };
 
-  bool CanRescore(const Job& job, const Request& request) const;
+  bool KeepsEveryResult(const Job& job, const Request& request) const;
   // Selects until each vector has at most `enough` candidates, which go to `last`.
   std::span<const Candidate> AddRounds(SelectArguments round, uint32_t vectors, uint32_t enough,
                                        Arena& scratch, Arena& last);

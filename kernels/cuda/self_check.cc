@@ -2,11 +2,13 @@
 
 #include <array>
 #include <cstdint>
+#include <type_traits>
 #include <vector>
 
 #include <absl/strings/str_format.h>
 
 #include "base/status_macros.h"
+#include "kernels/cuda/selection.h"
 #include "kernels/cuda/work.h"
 #include "kernels/feed_forward_reference.h"
 #include "kernels/nvfp4/random.h"
@@ -43,18 +45,31 @@ class Case {
     return absl::OkStatus();
   }
 
-  absl::Status CheckTopRows(Lane& lane) const {
-    std::array<uint32_t, 5> rows{};
-    std::array<uint8_t, rows.size() * SizeOf(kResultType)> c{};
-    Product product = ProductFor(0, c);
-    product.top_rows = rows;
-    RETURN_IF_ERROR(lane.Run({&product, 1}).status());
-    return Reference(host_.matrix(0), product.vector).CheckTopRows(kResultType, c, rows);
+  absl::Status CheckTopRows(const DeviceLimits& device, CudaLane& lane) const {
+    std::vector<Ranking> expected(kVectors);
+    RETURN_IF_ERROR(lane.Run(BatchFor(expected)).status());
+    for (uint32_t i = 0; i < kVectors; ++i) {
+      RETURN_IF_ERROR(Reference(host_.matrix(0), vectors_[i].view())
+                          .CheckTopRows(kResultType, expected[i].c, expected[i].rows));
+    }
+    for (uint32_t index = 0; index < kKernelCount; ++index) {
+      if (!kKernelShapes[index].is_scan()) continue;
+      RETURN_IF_ERROR(CheckKernel({index}, expected, device, lane));
+    }
+    return absl::OkStatus();
   }
 
  private:
   static constexpr uint32_t kVectors = 3;
+  static constexpr uint32_t kTopRows = 5;
   using Results = std::vector<std::vector<uint8_t>>;
+
+  struct Ranking {
+    std::array<uint8_t, kTopRows * SizeOf(kResultType)> c{};
+    std::array<uint32_t, kTopRows> rows{};
+
+    friend bool operator==(const Ranking&, const Ranking&) = default;
+  };
 
   Product ProductFor(uint32_t index, MutableBytes c) const {
     return {.weight = &weight_,
@@ -72,13 +87,27 @@ class Case {
     return batch;
   }
 
-  absl::Status CheckKernel(const KernelChoice& kernel, const Results& expected,
+  std::vector<Product> BatchFor(std::vector<Ranking>& rankings) const {
+    std::vector<Product> batch;
+    for (Ranking& ranking : rankings) {
+      batch.push_back(ProductFor(batch.size(), ranking.c));
+      batch.back().top_rows = ranking.rows;
+    }
+    return batch;
+  }
+
+  template <typename Result>
+  absl::Status CheckKernel(const KernelChoice& kernel, const std::vector<Result>& expected,
                            const DeviceLimits& device, CudaLane& lane) const {
-    // The wide kernel gets a full pass and a part of one.
+    // A kernel with passes gets a full pass and a part of one.
     const uint32_t count = kernel.shape().vectors + (kernel.shape().is_narrow() ? -1 : 5);
-    const Work work{.weight = &weight_, .rows = host_.shape.m, .vector_count = count};
+    const Work work{.weight = &weight_,
+                    .rows = host_.shape.m,
+                    .vector_count = count,
+                    .only_maxima = std::is_same_v<Result, Ranking> &&
+                                   Selection::UsesGroups(host_.shape.m, kTopRows)};
     if (!CanRun(kernel, work.ToJob(), device)) return absl::OkStatus();
-    Results results(count);
+    std::vector<Result> results(count);
     RETURN_IF_ERROR(lane.RunWith(kernel, BatchFor(results)).status());
     for (uint32_t i = 0; i < count; ++i) {
       if (results[i] == expected[i % kVectors]) continue;
@@ -124,7 +153,7 @@ absl::Status SelfCheck(Backend& backend, const DeviceLimits& device, CudaLane& l
     ASSIGN_OR_RETURN(const auto weight, LoadWeight(backend, host));
     const Case checks(host, static_cast<const CudaWeight&>(*weight));
     if (shape.m <= kPanelRows) RETURN_IF_ERROR(checks.CheckKernels(device, lane));
-    RETURN_IF_ERROR(checks.CheckTopRows(lane));
+    RETURN_IF_ERROR(checks.CheckTopRows(device, lane));
   }
   return CheckFeedForward(backend, lane);
 }

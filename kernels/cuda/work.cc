@@ -22,6 +22,7 @@ Job Work::ToJob() const {
   job.base_row = first_row;
   job.rows = std::min(rows, JobTable::kMaxJobRows);
   job.vector_count = vector_count;
+  job.only_maxima = only_maxima;
   return job;
 }
 
@@ -54,9 +55,10 @@ void ChooseKernels(std::span<Work> works, const DeviceLimits& device) {
   for (const Work& work : works) class_bytes[class_of(work)] += work.weight_bytes();
   // Neighbours of one shape, such as experts, get one kernel for each class, and so one launch.
   while (!works.empty()) {
-    const Shape& shape = works.front().weight->shape();
-    const auto end = std::ranges::find_if(
-        works, [&](const Work& work) { return work.weight->shape() != shape; });
+    const Work& first = works.front();
+    const auto end = std::ranges::find_if(works, [&](const Work& work) {
+      return work.weight->shape() != first.weight->shape() || work.only_maxima != first.only_maxima;
+    });
     const std::span<Work> alike(works.begin(), end);
     std::array<Work, kClasses> largest;
     for (const Work& work : alike) {

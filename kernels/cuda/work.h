@@ -26,6 +26,8 @@ struct Work {
   uint32_t rows = 0;
   // At most JobTable::kMaxJobVectors.
   uint32_t vector_count = 0;
+  // As in Job.
+  bool only_maxima = false;
   KernelChoice kernel;
 
   // All rows of a product's matrix.

@@ -205,6 +205,16 @@ std::vector<Answer> BackendTest::ExpectRight(const std::vector<Query>& queries) 
   return answers;
 }
 
+void BackendTest::ExpectRepeatsRight(const std::vector<Query>& queries,
+                                     const std::vector<Answer>& expected, size_t count) const {
+  std::vector<Query> batch(count);
+  for (size_t i = 0; i < count; ++i) batch[i] = queries[i % queries.size()];
+  const std::vector<Answer> answers = RunBatch(lane(), batch);
+  for (size_t i = 0; i < count; ++i) {
+    EXPECT_TRUE(answers[i] == expected[i % queries.size()]) << i << " of " << count;
+  }
+}
+
 void BackendTest::ExpectTopRowsEqualSort(const Query& query,
                                          const std::vector<uint32_t>& top_ks) const {
   Query variant = query;

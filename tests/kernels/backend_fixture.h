@@ -88,6 +88,10 @@ class BackendTest : public testing::TestWithParam<BackendUnderTest> {
   // as each query's alone.
   std::vector<Answer> ExpectRight(const std::vector<Query>& queries) const;
 
+  // A batch of `count` that cycles through the queries must give their answers.
+  void ExpectRepeatsRight(const std::vector<Query>& queries, const std::vector<Answer>& expected,
+                          size_t count) const;
+
   // Each of `top_ks` must give, in each result type, just what sorting all M results gives, less
   // the rows that are masked or removed.
   void ExpectTopRowsEqualSort(const Query& query, const std::vector<uint32_t>& top_ks) const;

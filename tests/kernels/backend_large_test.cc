@@ -30,17 +30,6 @@ class LargeTest : public BackendTest {
       EXPECT_TRUE(RunAlone(batch[i]) == answers[i]) << i << " on " << testing::PrintToString(shape);
     }
   }
-
-  // A batch of `count` that cycles through the queries must give their answers.
-  void ExpectRepeatsRight(const std::vector<Query>& queries, const std::vector<Answer>& expected,
-                          size_t count) const {
-    std::vector<Query> batch(count);
-    for (size_t i = 0; i < count; ++i) batch[i] = queries[i % queries.size()];
-    const std::vector<Answer> answers = RunBatch(lane(), batch);
-    for (size_t i = 0; i < count; ++i) {
-      EXPECT_TRUE(answers[i] == expected[i % queries.size()]) << i << " of " << count;
-    }
-  }
 };
 FOR_EVERY_BACKEND(LargeTest);
 

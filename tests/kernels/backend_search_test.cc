@@ -163,12 +163,41 @@ TEST_P(SearchTest, EveryKernelWithAMaskForEachVector) {
     distinct.push_back({&weight, 0, RandomVector(16, i), FloatType::kF32, 2 + i, masks.back()});
     expected.push_back(RunAlone(distinct.back()));
   }
-  for (const uint32_t count : {7, 13, 50}) {
-    std::vector<Query> queries(count);
-    for (uint32_t i = 0; i < count; ++i) queries[i] = distinct[i % 3];
-    const std::vector<Answer> answers = RunBatch(lane(), queries);
-    for (uint32_t i = 0; i < count; ++i)
-      ASSERT_TRUE(answers[i] == expected[i % 3]) << i << " of " << count;
+  for (const size_t count : {7, 13, 50, 125}) ExpectRepeatsRight(distinct, expected, count);
+}
+
+// A GPU has kernels of its own for this, which the vectors alone do not use.
+TEST_P(SearchTest, ManyVectorsFindWhatEachFindsAloneInALargeTable) {
+  constexpr uint32_t kM = 66'001;
+  // Elsewhere, long rows would add only time.
+  const bool on_gpu = backend().info().name == "cuda";
+  for (const uint32_t k : on_gpu ? std::vector{80U, 768U, 1024U} : std::vector{16U}) {
+    const LoadedWeight plain = Load(RandomWeight({kM, k}, k));
+    const LoadedWeight updated = Apply(plain, Change(plain.host, {5, kM}, {6, 40'000}, false, 1));
+    const LoadedWeight biased = Load(WithBias(plain.host, 0.3));
+    std::mt19937 random(k);
+    const std::vector<uint8_t> masks[] = {
+        MaskOf(kM, [&](uint32_t) { return random() % 2 == 0; }),
+        MaskOf(kM, [&](uint32_t row) { return row / 128 % 3 == 1; }),
+        // Fewer groups of rows than there are top rows, and then fewer rows.
+        MaskOf(kM, [](uint32_t row) { return row + 100 >= kM; }),
+        MaskOf(kM, [](uint32_t row) { return row == 777; })};
+    // Each vector's mask, or -1 for none.
+    constexpr int kChoices[][3] = {{-1, -1, -1}, {0, -1, 1}, {1, 1, 1}, {2, 2, 3}};
+    for (const LoadedWeight* weight : {&plain, &updated, &biased}) {
+      for (const auto& choice : kChoices) {
+        SCOPED_TRACE(testing::Message() << "K " << k << ", masks " << &choice - kChoices);
+        std::vector<Query> few;
+        std::vector<Answer> expected;
+        for (uint32_t i = 0; i < 3; ++i) {
+          few.push_back({weight, 0, RandomVector(k, i), FloatType::kF32, 10 + 45 * i});
+          if (choice[i] >= 0) few.back().row_mask = masks[choice[i]];
+          expected.push_back(RunAlone(few.back()));
+        }
+        for (const size_t count : on_gpu ? std::vector{12, 64, 250} : std::vector{12})
+          ExpectRepeatsRight(few, expected, count);
+      }
+    }
   }
 }
 

@@ -9,6 +9,7 @@
 #include "kernels/cuda/device/narrow.cuh"
 #include "kernels/cuda/device/repack.cuh"
 #include "kernels/cuda/device/rescore.cuh"
+#include "kernels/cuda/device/scan.cuh"
 #include "kernels/cuda/device/wide.cuh"
 #include "kernels/cuda/kernel_set.h"
 
@@ -33,10 +34,14 @@ class Kernels {
   template <size_t kIndex>
   static const void* Gemv() {
     constexpr KernelShape kShape = kKernelShapes[kIndex];
-    // Clusters came with bulk copies.
+    // Clusters came with bulk copies, and the scan kernel needs wgmma.
     if constexpr ((kShape.blocks > 1 && !Copier::kIsAsyncProxy) ||
+                  (kShape.is_scan() && !Multiplier::kReadsAsync) ||
                   kShape.vectors > Multiplier::kMaxVectors) {
       return nullptr;
+    } else if constexpr (kShape.is_scan()) {
+      return reinterpret_cast<const void*>(
+          scan::GroupMaxima<Codec, kShape.rows / scan::kItemRows, kShape.vectors, kShape.units>);
     } else if constexpr (kShape.is_narrow()) {
       return reinterpret_cast<const void*>(
           narrow::Gemv<Codec, kShape.rows, kShape.vectors, kShape.units, kShape.blocks>);

@@ -29,8 +29,8 @@ DeviceLimits OtherGpu(uint32_t sms, uint32_t shared_kib, int architecture) {
   DeviceLimits device{
       .sms = sms, .shared_bytes = shared_kib << 10, .chain_units = MaxChainUnits(architecture)};
   for (uint32_t i = 0; i < kKernelCount; ++i) {
-    device.missing_kernels[i] =
-        kKernelShapes[i].vectors > 64 || (kKernelShapes[i].blocks > 1 && architecture < 90);
+    device.missing_kernels[i] = kKernelShapes[i].vectors > 64 || kKernelShapes[i].is_scan() ||
+                                (kKernelShapes[i].blocks > 1 && architecture < 90);
   }
   return device;
 }
@@ -69,6 +69,22 @@ TEST(PlanTest, KernelFollowsTheVectorsAndTheRowsForEachSm) {
   EXPECT_EQ(KernelFor({4096, 4096}, 16), "narrow 32x16x2");
   EXPECT_EQ(KernelFor({7168, 16384}, 64), "wide 128x64x2 split");
   EXPECT_EQ(KernelFor({7168, 16384}, 256), "wide 128x128x2");
+}
+
+TEST(PlanTest, OnlySearchesOfShortRowsWithManyVectorsAreScans) {
+  const auto search_kernel = [](const Shape& shape, uint32_t vectors) {
+    Job job = JobOf(shape, vectors);
+    job.only_maxima = true;
+    return KernelName(ChooseKernel(job, 1, kH100));
+  };
+  EXPECT_THAT(search_kernel({4'000'000, 768}, 8), StartsWith("narrow"));
+  EXPECT_EQ(search_kernel({4'000'000, 768}, 12), "scan 1024x32x4");
+  EXPECT_EQ(search_kernel({4'000'000, 768}, 64), "scan 768x64x4");
+  EXPECT_EQ(search_kernel({4'000'000, 768}, 256), "scan 512x128x3");
+  // 128 of these do not fit in shared memory.
+  EXPECT_EQ(search_kernel({4'000'000, 1024}, 256), "scan 768x64x4");
+  EXPECT_THAT(search_kernel({4'000'000, 1040}, 64), StartsWith("wide"));
+  EXPECT_THAT(KernelFor({4'000'000, 768}, 64), StartsWith("wide"));
 }
 
 TEST(PlanTest, MatricesThatFillTheGpuTogetherAreNotCutFiner) {
@@ -118,8 +134,8 @@ TEST(PlanTest, AnyJobsGetLaunchesThatFitAndNumberTheirItemsInOrder) {
     const DeviceLimits device = AnyGpu(trial);
     std::map<std::pair<uint32_t, bool>, std::vector<Job>> by_kernel;
     for (int i = 0; i < 100; ++i) {
-      const Job job =
-          JobOf(RandomShape(random), LogUniform(random, JobTable::kMaxJobVectors), device);
+      Job job = JobOf(RandomShape(random), LogUniform(random, JobTable::kMaxJobVectors), device);
+      job.only_maxima = i % 2 == 0;
       const KernelChoice kernel = ChooseKernel(job, LogUniform(random, 100), device);
       ASSERT_TRUE(CanRun(kernel, job, device)) << job.rows << " rows of " << job.units << " units";
       std::vector<Job>& jobs = by_kernel[{kernel.index, kernel.split}];
@@ -131,6 +147,7 @@ TEST(PlanTest, AnyJobsGetLaunchesThatFitAndNumberTheirItemsInOrder) {
       for (std::span jobs = all_jobs; !jobs.empty(); jobs = jobs.subspan(table.job_count)) {
         const LaunchPlan plan = PlanLaunch(kernel, jobs, device, table);
         ASSERT_GT(table.job_count, 0);
+        ASSERT_GT(plan.blocks, 0);
         ASSERT_LE(plan.threads, 1024);
         ASSERT_LE(plan.shared_bytes, device.shared_bytes);
         ASSERT_LE(plan.blocks, std::numeric_limits<int32_t>::max());
