@@ -77,7 +77,7 @@ const void* AddSlotsKernel();
 // blockIdx.y counts the kAddSlicesVectors of that kernel's pass.
 const void* AddSlicesKernel();
 
-// Each block keeps the `keep` best of its kSelectSpan inputs, in no order, and fills up with NaN.
+// Each block keeps the `keep` best of its kSelectSpan inputs, and fills up with NaN.
 // blockIdx.y is the vector.
 inline constexpr uint32_t kSelectThreads = 1024;
 inline constexpr uint32_t kSelectSpan = 16 * kSelectThreads;
@@ -92,6 +92,8 @@ struct SelectArguments {
   const Candidate* groups;
   uint32_t group_rows;
   uint32_t keep;
+  // Whether each block puts them in order. Then `keep` is at most kSelectThreads.
+  bool sorts;
   Candidate* kept;  // [vector][SelectedCount(count, keep)]
 };
 const void* SelectKernel(SelectArguments::Input type);

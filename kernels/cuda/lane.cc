@@ -70,7 +70,7 @@ absl::StatusOr<BatchReport> CudaLane::RunWorks(std::span<const Product> batch) {
     top_rows += column.product->top_rows.size();
   }
   // Sorting this many takes as long as waking a thread.
-  constexpr size_t kThreadRows = 1024;
+  constexpr size_t kThreadRows = 4096;
   gpu_.helpers->ParallelFor(columns_.size(), top_rows / kThreadRows, [&](size_t i) {
     if (columns_[i].top_rows != nullptr) columns_[i].top_rows->Finish();
   });

@@ -113,6 +113,8 @@ std::span<const Candidate> Selection::AddRounds(SelectArguments round, uint32_t 
                                                 uint32_t enough, Arena& scratch, Arena& last) {
   while (true) {
     const uint32_t count = SelectedCount(round.count, round.keep);
+    // Sorted candidates take the host a third of the time.
+    round.sorts = count <= enough && &last != &scratch && round.keep <= kSelectThreads;
     round.kept = (count <= enough ? last : scratch).Take<Candidate>(size_t{vectors} * count);
     steps_.push_back({round,
                       SelectKernel(round.type),

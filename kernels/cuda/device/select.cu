@@ -126,6 +126,27 @@ __device__ Candidate Read(const SelectArguments& job, uint32_t index) {
   }
 }
 
+// Writes the block's `count` candidates to `out`, best first. Each thread finds the rank of one.
+__device__ void WriteSorted(Candidate* candidates, uint32_t count, Candidate* out) {
+  __shared__ uint64_t keys[kSelectThreads];
+  const bool has_one = threadIdx.x < count;
+  const Candidate own = has_one ? candidates[threadIdx.x] : Candidate{};
+  const uint64_t key = uint64_t{ScoreKey(ScoreOf(own))} << 32 | ~own.row;
+  keys[threadIdx.x] = key;
+  __syncthreads();
+  if (has_one) {
+    uint32_t rank = 0;
+#pragma unroll 8
+    for (uint32_t i = 0; i < count; ++i) rank += keys[i] > key ? 1 : 0;
+    candidates[rank] = own;
+  }
+  __syncthreads();
+  // With their padding, so that they cross PCIe in whole lines.
+  static_assert(sizeof(Candidate) == sizeof(uint4));
+  if (!has_one) return;
+  reinterpret_cast<uint4*>(out)[threadIdx.x] = reinterpret_cast<uint4*>(candidates)[threadIdx.x];
+}
+
 template <Input kType>
 __global__ void __launch_bounds__(kSelectThreads) Select(const SelectArguments job) {
   __shared__ uint32_t present;
@@ -167,10 +188,15 @@ __global__ void __launch_bounds__(kSelectThreads) Select(const SelectArguments j
       job.kept + blockIdx.y * SelectedCount(job.count, job.keep) + blockIdx.x * job.keep;
   for (uint32_t i = present + threadIdx.x; i < places; i += kSelectThreads) kept[i] = {nan(""), 0};
   // The keys fill the registers, so the few that are kept are read again.
+  __shared__ uint4 to_sort[kSelectThreads];
+  Candidate* const unsorted = job.sorts ? reinterpret_cast<Candidate*>(to_sort) : kept;
   for (; chosen != 0; chosen &= chosen - 1) {
-    kept[atomicAdd(&kept_count, 1)] =
+    unsorted[atomicAdd(&kept_count, 1)] =
         Read<kType>(job, first + (__ffs(chosen) - 1) * kSelectThreads);
   }
+  if (!job.sorts) return;
+  __syncthreads();
+  WriteSorted(unsorted, kept_count, kept);
 }
 
 }  // namespace
