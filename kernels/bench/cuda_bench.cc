@@ -62,7 +62,7 @@ class CudaBench : public Bench {
         {.weight = static_cast<const CudaWeight*>(problem.batches()[0][0].weight),
          .rows = description.shape.m,
          .vector_count = std::min(description.vectors, cuda::JobTable::kMaxJobVectors),
-         .only_maxima = cuda::Selection::UsesGroups(description.shape.m, description.top_k)});
+         .only_maxima = cuda::Selection::HasManyRows(description.shape.m, description.top_k)});
     ChooseKernels(works, gpu_.limits);
     const cuda::Work& work = works.front();
     const cuda::SumOrder& order = work.weight->order();

@@ -102,7 +102,7 @@ struct KernelShape {
   enum class Family : uint8_t { kNarrow, kWide, kScan };
 
   Family family;
-  // Narrow: of a strip. Wide: of an item. Scan: of an item for each warpgroup.
+  // Narrow: of a strip. Wide: of an item. Scan: of one item from each of a block's warpgroups.
   uint32_t rows;
   // Of a pass. The narrow kernel makes only one.
   uint32_t vectors;

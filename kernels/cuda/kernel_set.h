@@ -63,10 +63,11 @@ KernelSet HopperKernels();
 // which sm_90a emulates for tests.
 KernelSet BlackwellKernels();
 
-// Takes a ConversionTable.
+// At most, in a block of either of these. It may have any whole number of warps.
 inline constexpr uint32_t kConvertThreads = 512;
+// Takes a ConversionTable.
 const void* ConvertKernel();
-// Takes a pointer to a ListedConversion for each block, which may have fewer warps.
+// Takes a pointer to a ListedConversion for each block.
 const void* ConvertListedKernel();
 
 // Takes a pointer to a SlotSum for each blockIdx.x. The blocks along y share its values.

@@ -41,7 +41,7 @@ void CudaLane::Prepare(std::span<const Product> batch) {
       const uint32_t count = std::min(group.size(), most);
       works_.push_back(Work::ForMatrix(first, count));
       works_.back().only_maxima = std::ranges::all_of(group.first(count), [&](uint32_t index) {
-        return Selection::UsesGroups(first.weight->shape().m, batch[index].top_rows.size());
+        return Selection::HasManyRows(first.weight->shape().m, batch[index].top_rows.size());
       });
       for (const uint32_t index : group.first(count)) {
         TopRows* top_rows = batch[index].top_rows.empty() ? nullptr : &top_rows_[index];
@@ -67,10 +67,12 @@ absl::StatusOr<BatchReport> CudaLane::RunWorks(std::span<const Product> batch) {
   size_t top_rows = 0;
   for (const Column& column : columns_) {
     if (column.non_finite) report_.non_finite.push_back(column.product - batch.data());
-    top_rows += column.product->top_rows.size();
+    // Short lists come sorted, and take a third of the time.
+    const size_t count = column.product->top_rows.size();
+    top_rows += count <= kSelectThreads ? count / 3 : count;
   }
   // Sorting this many takes as long as waking a thread.
-  constexpr size_t kThreadRows = 4096;
+  constexpr size_t kThreadRows = 1024;
   gpu_.helpers->ParallelFor(columns_.size(), top_rows / kThreadRows, [&](size_t i) {
     if (columns_[i].top_rows != nullptr) columns_[i].top_rows->Finish();
   });

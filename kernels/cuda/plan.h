@@ -58,7 +58,7 @@ struct KernelChoice {
 // Here and below, only a job's range of rows, units, vector_count, order and only_maxima count.
 bool CanRun(const KernelChoice& kernel, const Job& job, const DeviceLimits& device);
 
-// The kernel that would finish `copies` of the job soonest, in one launch. There always is one.
+// The kernel that would finish `copies` of the job soonest. There always is one.
 KernelChoice ChooseKernel(const Job& job, double copies, const DeviceLimits& device);
 
 // If the job's items would leave most SMs idle in their last round, these last rows are better

@@ -84,7 +84,7 @@ bool RoundTrip::HasRoom(const Work& work, std::span<const Column> columns) const
          results <= lane_.results.room();
 }
 
-void RoundTrip::Add(const Work& work, std::span<Column> columns) {
+void RoundTrip::Add(Work work, std::span<Column> columns) {
   const std::span<const Column> ranked = Ranked(columns);
   const std::vector<Bytes> masks = DistinctMasks(ranked);
   const bool all_masked = std::ranges::all_of(
@@ -96,6 +96,13 @@ void RoundTrip::Add(const Work& work, std::span<Column> columns) {
   std::vector<const uint8_t*> device_masks;
   device_masks.reserve(masks.size());
   for (const Bytes mask : masks) device_masks.push_back(AddMask(mask, job, list));
+
+  // Masks, or a lack of room, may have left too few rows for groups.
+  if (work.kernel.shape().is_scan() && job.rows > 0 &&
+      !Selection::HasManyRows(job.rows, MostTopRows(ranked))) {
+    job.only_maxima = false;
+    work.kernel = ChooseKernel(job, 1, lane_.gpu().limits);
+  }
 
   // With no rows left, the vectors are still checked.
   Selection::Places places;

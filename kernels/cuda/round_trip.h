@@ -44,7 +44,7 @@ class RoundTrip {
 
   // `columns` has the work's vectors, those without top rows first, and must outlive Run.
   bool HasRoom(const Work& work, std::span<const Column> columns) const;
-  void Add(const Work& work, std::span<Column> columns);
+  void Add(Work work, std::span<Column> columns);
 
   bool empty() const { return transfers_.empty(); }
 

@@ -35,7 +35,7 @@ size_t RoundsCost(uint32_t vectors, uint32_t count, uint32_t keep) {
 
 }  // namespace
 
-bool Selection::UsesGroups(uint32_t rows, uint32_t keep) {
+bool Selection::HasManyRows(uint32_t rows, uint32_t keep) {
   return keep > 0 && rows > FewRows(keep, wide::kWarpgroupRows);
 }
 
@@ -47,8 +47,6 @@ size_t Selection::WantedScratch(uint32_t rows, uint32_t keep) {
 
 bool Selection::KeepsEveryResult(const Job& job, const Request& request) const {
   const KernelShape& shape = request.kernel.shape();
-  // Masks may have left its job few rows, but that kernel has no other output.
-  if (shape.is_scan()) return false;
   const uint32_t chains = job.order.Chains(job.units);
   const bool can_rescore = shape.group_rows() >= kTileRows && chains <= narrow::kMaxChains &&
                            chains * kRescoreWarpBytes <= gpu_.limits.shared_bytes;
@@ -88,7 +86,7 @@ Selection::Places Selection::Add(const Job& job, const Request& request, Arena& 
                             vectors, keep, scratch, scratch)
                       .data();
     rows.group_rows = group_rows;
-    rows.count = std::min(keep, groups) * group_rows;
+    rows.count = keep * group_rows;
     RescoreArguments rescore{.job = job,
                              .first_vector = job.vector_count - vectors,
                              .pass_vectors = kernel.shape().vectors,
@@ -106,6 +104,8 @@ Selection::Places Selection::Add(const Job& job, const Request& request, Arena& 
                        .overlap = gpu_.overlaps_launches}});
   }
   places.candidates = AddRounds(rows, vectors, HostCandidates(keep), scratch, results);
+  // Sorted candidates take the host a third of the time.
+  std::get<SelectArguments>(steps_.back().arguments).sorts = keep <= kSelectThreads;
   return places;
 }
 
@@ -113,8 +113,6 @@ std::span<const Candidate> Selection::AddRounds(SelectArguments round, uint32_t 
                                                 uint32_t enough, Arena& scratch, Arena& last) {
   while (true) {
     const uint32_t count = SelectedCount(round.count, round.keep);
-    // Sorted candidates take the host a third of the time.
-    round.sorts = count <= enough && &last != &scratch && round.keep <= kSelectThreads;
     round.kept = (count <= enough ? last : scratch).Take<Candidate>(size_t{vectors} * count);
     steps_.push_back({round,
                       SelectKernel(round.type),

@@ -47,8 +47,8 @@ class Selection {
 
   explicit Selection(const Gpu& gpu) : gpu_(gpu) {}
 
-  // Whether `keep` top rows, which may be none, are best found through groups with any kernel.
-  static bool UsesGroups(uint32_t rows, uint32_t keep);
+  // Whether `keep` is not 0, and `rows` are so many that even the largest groups pay.
+  static bool HasManyRows(uint32_t rows, uint32_t keep);
 
   // The most that one vector takes from `results`.
   static size_t ResultCost(uint32_t keep);

@@ -105,7 +105,7 @@ class Case {
                     .rows = host_.shape.m,
                     .vector_count = count,
                     .only_maxima = std::is_same_v<Result, Ranking> &&
-                                   Selection::UsesGroups(host_.shape.m, kTopRows)};
+                                   Selection::HasManyRows(host_.shape.m, kTopRows)};
     if (!CanRun(kernel, work.ToJob(), device)) return absl::OkStatus();
     std::vector<Result> results(count);
     RETURN_IF_ERROR(lane.RunWith(kernel, BatchFor(results)).status());
@@ -148,7 +148,7 @@ absl::Status SelfCheck(Backend& backend, const DeviceLimits& device, CudaLane& l
   // The second has slices, and chains that outlast the rings. The third has enough rows that
   // its top rows come from groups.
   for (const Shape shape :
-       {Shape{.m = 77, .k = 464}, Shape{.m = 35, .k = 8592}, Shape{.m = 16411, .k = 48}}) {
+       {Shape{.m = 77, .k = 464}, Shape{.m = 35, .k = 8592}, Shape{.m = 16411, .k = 144}}) {
     const HostWeight host = RandomWeight(shape, /*seed=*/shape.k, ScaleRange::kEvery);
     ASSIGN_OR_RETURN(const auto weight, LoadWeight(backend, host));
     const Case checks(host, static_cast<const CudaWeight&>(*weight));

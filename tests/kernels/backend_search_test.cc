@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <numeric>
 #include <random>
@@ -168,20 +169,22 @@ TEST_P(SearchTest, EveryKernelWithAMaskForEachVector) {
 
 // A GPU has kernels of its own for this, which the vectors alone do not use.
 TEST_P(SearchTest, ManyVectorsFindWhatEachFindsAloneInALargeTable) {
-  constexpr uint32_t kM = 66'001;
-  // Elsewhere, long rows would add only time.
+  // Elsewhere, larger tables and batches would add only time.
   const bool on_gpu = backend().info().name == "cuda";
-  for (const uint32_t k : on_gpu ? std::vector{80U, 768U, 1024U} : std::vector{16U}) {
-    const LoadedWeight plain = Load(RandomWeight({kM, k}, k));
-    const LoadedWeight updated = Apply(plain, Change(plain.host, {5, kM}, {6, 40'000}, false, 1));
+  const Shape shapes[] = {{40'001, 16}, {300'001, 80}, {66'001, 768}, {66'001, 1024}};
+  for (const Shape& shape : std::span(shapes).first(on_gpu ? 4 : 1)) {
+    const uint32_t m = shape.m;
+    const uint32_t k = shape.k;
+    const LoadedWeight plain = Load(RandomWeight({m, k}, k));
+    const LoadedWeight updated = Apply(plain, Change(plain.host, {5, m}, {6, 30'000}, false, 1));
     const LoadedWeight biased = Load(WithBias(plain.host, 0.3));
     std::mt19937 random(k);
     const std::vector<uint8_t> masks[] = {
-        MaskOf(kM, [&](uint32_t) { return random() % 2 == 0; }),
-        MaskOf(kM, [&](uint32_t row) { return row / 128 % 3 == 1; }),
-        // Fewer groups of rows than there are top rows, and then fewer rows.
-        MaskOf(kM, [](uint32_t row) { return row + 100 >= kM; }),
-        MaskOf(kM, [](uint32_t row) { return row == 777; })};
+        MaskOf(m, [&](uint32_t) { return random() % 2 == 0; }),
+        MaskOf(m, [&](uint32_t row) { return row / 128 % 3 == 1; }),
+        // Too few rows for groups, and then fewer than are asked for.
+        MaskOf(m, [&](uint32_t row) { return row + 100 >= m; }),
+        MaskOf(m, [](uint32_t row) { return row == 777; })};
     // Each vector's mask, or -1 for none.
     constexpr int kChoices[][3] = {{-1, -1, -1}, {0, -1, 1}, {1, 1, 1}, {2, 2, 3}};
     for (const LoadedWeight* weight : {&plain, &updated, &biased}) {
@@ -199,6 +202,29 @@ TEST_P(SearchTest, ManyVectorsFindWhatEachFindsAloneInALargeTable) {
       }
     }
   }
+}
+
+// The zeros that pad the last tile would beat every row of the first matrix. The second's all tie.
+TEST_P(SearchTest, ManyVectorsRankNegativeAndEqualScoresBesideOtherWork) {
+  HostWeight host = ZeroWeight({40'001, 16, 2});
+  for (uint64_t row = 0; row < host.shape.m; ++row) SetCode(host, row * 16, row == 700 ? 0x9 : 0xA);
+  const LoadedWeight table = Load(std::move(host));
+  const LoadedWeight other = Load(RandomWeight({233, 464}, 1));
+  const HostVector ones = FloatVector(FloatType::kF32, std::vector(16, 1.0));
+  const std::vector<Query> few = {{&table, 0, ones, FloatType::kF32, 1},
+                                  {&table, 1, ones, FloatType::kF32, 3},
+                                  {&other, 0, RandomVector(464, 2)}};
+  const std::vector<Answer> expected = ExpectRight(few);
+  EXPECT_EQ(expected[0].top_rows, std::vector<uint32_t>({700}));
+  EXPECT_EQ(expected[1].top_rows, std::vector<uint32_t>({0, 1, 2}));
+  ExpectRepeatsRight(few, expected, 150);
+
+  std::vector<Query> batch(50, few[0]);
+  batch[9].vector = FloatVector(FloatType::kF32, std::vector(16, std::nan("")));
+  BatchReport report;
+  const std::vector<Answer> answers = RunBatch(lane(), batch, &report);
+  EXPECT_EQ(report.non_finite, std::vector<uint32_t>({9}));
+  EXPECT_EQ(std::ranges::count(answers, expected[0]), 49);
 }
 
 TEST_P(SearchTest, EachVersionGivesTheBitsOfAFreshLoadAndLeavesTheLastAlone) {

@@ -42,16 +42,16 @@ __device__ void ConvertNvfp4(const Conversion& vector) {
   constexpr uint32_t kBlocks = kLoads / 2;
   const uint32_t blocks = vector.k / kBlockColumns;
 #pragma unroll 1
-  for (uint32_t first = threadIdx.x; first < blocks; first += kBlocks * kConvertThreads) {
+  for (uint32_t first = threadIdx.x; first < blocks; first += kBlocks * blockDim.x) {
     uint64_t codes[kBlocks];
     int8_t scales[kBlocks];
 #pragma unroll
-    for (uint32_t i = 0, block = first; i < kBlocks; ++i, block += kConvertThreads) {
+    for (uint32_t i = 0, block = first; i < kBlocks; ++i, block += blockDim.x) {
       codes[i] = block < blocks ? reinterpret_cast<const uint64_t*>(vector.values)[block] : 0;
       scales[i] = block < blocks ? static_cast<int8_t>(vector.scales[block]) : 0;
     }
 #pragma unroll
-    for (uint32_t i = 0, block = first; i < kBlocks; ++i, block += kConvertThreads) {
+    for (uint32_t i = 0, block = first; i < kBlocks; ++i, block += blockDim.x) {
       if (block >= blocks) continue;
 #pragma unroll
       for (uint32_t pair = 0; pair < kBlockPairs; ++pair) {
@@ -155,7 +155,7 @@ __device__ void ConvertFloats(const Conversion& vector, Read read) {
 
 __device__ void CopyBytes(const Conversion& copy) {
 #pragma unroll 4
-  for (uint32_t i = threadIdx.x; i < copy.k / sizeof(uint4); i += kConvertThreads) {
+  for (uint32_t i = threadIdx.x; i < copy.k / sizeof(uint4); i += blockDim.x) {
     reinterpret_cast<uint4*>(copy.to)[i] = __ldg(reinterpret_cast<const uint4*>(copy.values) + i);
   }
 }

@@ -27,7 +27,7 @@ namespace gemvd::cuda::scan {
 template <uint32_t kDepth>
 class UnitStream {
  public:
-  // The groups start at `first_row`, and are `stride` rows apart.
+  // The groups start at `first_row`, and are `stride` rows apart. `ring` is a shared address.
   __device__ UnitStream(const Job& job, uint32_t first_row, uint32_t stride, uint32_t ring,
                         ptx::CachePolicy policy)
       : job_(job),
@@ -81,6 +81,7 @@ class UnitStream {
   const uint32_t first_slot_;
   uint32_t slot_ = first_slot_;
   const uint8_t* weights_ = nullptr;
+  // From this lane's codes in a slot to its scales.
   const uint32_t scales_offset_ = WeightUnit::ScalesOffset() - WeightUnit::CodesOffset(0);
   uint32_t next_row_;
   // In the group that is being fetched.

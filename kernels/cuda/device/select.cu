@@ -72,7 +72,8 @@ struct Threshold {
   uint32_t ties;  // 0 for all.
 };
 
-// For the `wanted` highest keys. The block has more than that which are not 0.
+// For the `wanted` highest keys. The block has more than that which are not 0, so a key of 0 can be
+// counted like any other, and stays below the threshold.
 __device__ Threshold FindThreshold(const uint32_t (&keys)[kItems], uint32_t block_count,
                                    uint32_t wanted) {
   __shared__ uint32_t counts[kBuckets];
@@ -176,6 +177,7 @@ __global__ void __launch_bounds__(kSelectThreads) Select(const SelectArguments j
   static_assert(kItems <= 32);
   uint32_t chosen = 0;
   if (least.ties != 0) {
+    // From here on only the ties have keys, and lower rows have higher ones.
     ForEachItem(count, [&](int i) {
       chosen |= uint32_t{keys[i] > least.key} << i;
       keys[i] = keys[i] == least.key ? ~Read<kType>(job, first + i * kSelectThreads).row : 0;

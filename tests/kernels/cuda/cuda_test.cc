@@ -51,6 +51,18 @@ TEST_F(CudaTest, AnyOneWrongKernelMeansALoudFallBack) {
   }
 }
 
+// Only Hopper has these, so here the other set supplies the layout.
+TEST_F(CudaTest, AnyOneWrongScanKernelMeansALoudFallBack) {
+  if (!backend->info().details.starts_with("the hopper kernels")) GTEST_SKIP() << "not Hopper";
+  for (uint32_t index = 0; index < kKernelCount; ++index) {
+    if (!kKernelShapes[index].is_scan()) continue;
+    KernelSet kernels = BlackwellKernels();
+    kernels.gemv[index] = HopperKernels().gemv[index];
+    ASSERT_OK_AND_ASSIGN(const auto opened, NewCudaBackend(0, {.kernels = kernels}));
+    EXPECT_THAT(opened->info().warnings, ElementsAre(HasSubstr(KernelName({index}))));
+  }
+}
+
 TEST_F(CudaTest, WrongPortableKernelsStopStartUp) {
   auto opened = NewCudaBackend(0, {.kernels = WithOneWrongKernel("portable", 1)});
   if (absl::IsFailedPrecondition(opened.status())) GTEST_SKIP() << opened.status().message();
