@@ -218,8 +218,7 @@ def update_until_killed(stub, table, rng, history, progress):
         try:
             history[stub.UpdateRows(request).weight.version] = table = after
         except grpc.RpcError as error:
-            # Server.kill also closes the channel, perhaps before the call has seen the death.
-            if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+            if error.code() != grpc.StatusCode.UNAVAILABLE:
                 raise
             return table, after
         finally:
@@ -239,7 +238,7 @@ def test_kills_beside_searches_and_evictions_on_two_replicas(start_server, kills
         victim, survivor = servers
         progress, replies = threading.Semaphore(0), []
         with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as at_the_end:
-            at_the_end.callback(victim.kill)
+            at_the_end.callback(victim.process.kill)
             arguments = (victim.stub, table, random.Random(kill), history, progress)
             writer = pool.submit(update_until_killed, *arguments)
             for _ in range(rng.randrange(1, 25)):
@@ -249,6 +248,8 @@ def test_kills_beside_searches_and_evictions_on_two_replicas(start_server, kills
                 if rng.random() < 0.2:
                     stub.gemv("evictor", VECTORS, top_k=1)
                 replies.append(stub.gemv("t", VECTORS, top_k=rng.choice([0, 50])))
+        # This also closes the channel, so it waits until the writer has seen the death.
+        victim.kill()
 
         stored = read_all(survivor.stub, "t")
         table = next(possible for possible in writer.result() if possible.matches(stored))
