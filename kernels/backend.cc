@@ -2,9 +2,22 @@
 
 #include <algorithm>
 #include <numeric>
-#include <ranges>
 
 namespace gemvd {
+namespace {
+
+// A stable sort by keys below `key_count`. For the 512 slots of 64 tokens, it takes a tenth of the
+// time of std::sort.
+template <typename KeyOf>
+void CountingSort(std::vector<uint32_t>& indices, size_t key_count, KeyOf key_of) {
+  if (key_count == 1) return;
+  std::vector<uint32_t> places(key_count);
+  for (const uint32_t index : indices) ++places[key_of(index)];
+  std::exclusive_scan(places.begin(), places.end(), places.begin(), 0U);
+  for (const uint32_t index : std::vector(indices)) indices[places[key_of(index)]++] = index;
+}
+
+}  // namespace
 
 RowReader ReadRowsFrom(Bytes codes, Bytes scales) {
   return [codes, scales](MutableBytes next_codes, MutableBytes next_scales) mutable {
@@ -23,16 +36,21 @@ std::vector<std::span<const uint32_t>> GroupByMatrix(std::span<const Product> ba
                                                      std::vector<uint32_t>& order) {
   order.resize(batch.size());
   if (batch.empty()) return {};
+  std::iota(order.begin(), order.end(), 0);
 
-  // A counting sort by matrix. For the 512 slots of 64 tokens it takes 3 us, and std::sort 38.
-  const auto [least, most] = std::ranges::minmax(batch | std::views::transform(&Product::matrix));
-  std::vector<uint32_t> places(most - least + 1);
-  for (const Product& product : batch) ++places[product.matrix - least];
-  std::exclusive_scan(places.begin(), places.end(), places.begin(), 0U);
-  for (uint32_t i = 0; i < batch.size(); ++i) order[places[batch[i].matrix - least]++] = i;
+  const auto [least, most] = std::ranges::minmax_element(batch, {}, &Product::matrix);
+  CountingSort(order, most->matrix - least->matrix + 1,
+               [batch, first = least->matrix](uint32_t i) { return batch[i].matrix - first; });
 
+  std::vector<const ResidentWeight*> weights;
+  for (const Product& product : batch) {
+    const auto place = std::ranges::lower_bound(weights, product.weight);
+    if (place == weights.end() || *place != product.weight) weights.insert(place, product.weight);
+  }
   const auto weight_of = [batch](uint32_t index) { return batch[index].weight; };
-  if (!std::ranges::is_sorted(order, {}, weight_of)) std::ranges::stable_sort(order, {}, weight_of);
+  CountingSort(order, weights.size(), [&](uint32_t i) {
+    return std::ranges::lower_bound(weights, weight_of(i)) - weights.begin();
+  });
 
   std::vector<std::span<const uint32_t>> groups;
   for (auto first = order.cbegin(); first != order.cend();) {
