@@ -5,7 +5,6 @@ The settings are those of the C++ client, whose connection.cc gives the reason f
 
 from __future__ import annotations
 
-import copy
 import math
 import os
 import random
@@ -165,7 +164,9 @@ class Attempts:
 
     def fork(self) -> Attempts:
         """For a part of the call, whose failures count apart from the other parts'."""
-        return copy.copy(self)
+        part = Attempts(self._settings, math.inf)
+        part.deadline, part._failures = self.deadline, self._failures
+        return part
 
     def timeout(self) -> float:
         return self.deadline - time.monotonic()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -180,7 +179,7 @@ class FeedForwardRequest(BaseRequest):
         self._keep_arrays()
 
     def _part(self, tokens: slice, versions: dict[str, str], out: Values) -> FeedForwardRequest:
-        part = copy.copy(self)
+        part = self._shallow_copy()
         x = self._arrays[0][1].reshape(self._count, -1)[tokens]
         part._arrays, part._count, part._batch_shape = [(_X, x)], len(x), (len(x),)
         part._blocks = [block._of_tokens(self._count, tokens) for block in self._blocks]

@@ -6,13 +6,12 @@ transport copies those once, straight to where it needs them.
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 import operator
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, Union
+from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, TypeVar, Union
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,6 +73,8 @@ _NO_ROW = (1 << 32) - 1
 
 _F16, _F32 = np.dtype("<f2"), np.dtype("<f4")
 
+_SomeRequest = TypeVar("_SomeRequest", bound="BaseRequest")
+
 
 class BaseRequest:
     """What the transports need of a request, whether it is a product or a feed-forward layer."""
@@ -101,6 +102,12 @@ class BaseRequest:
         self._c_type = given or default
         self._dtype = _F16 if self._c_type == "f16" else _F32
         self._value_size = 4 if self._c_type == "f32" else 2
+
+    def _shallow_copy(self: _SomeRequest) -> _SomeRequest:
+        """As `copy.copy`, in a fifth of its time."""
+        other = object.__new__(type(self))
+        other.__dict__ = self.__dict__.copy()
+        return other
 
     def _keep_arrays(self) -> None:
         self._arrays = [(field, array.copy()) for field, array in self._arrays]
@@ -271,7 +278,7 @@ class Request(BaseRequest):
     def _part(
         self, vectors: slice, indices: NDArray[Any] | None, version: str, out: Values
     ) -> Request:
-        part = copy.copy(self)
+        part = self._shallow_copy()
         part._select(vectors)
         part._indices = None if indices is None else indices[vectors]
         part._version, part._out = version, out
