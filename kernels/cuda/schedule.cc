@@ -21,7 +21,9 @@ void Schedule::Add(const KernelChoice& kernel, Job job) {
 
 absl::Status Schedule::Launch(cudaStream_t stream, bool overlap) const {
   uint32_t launches = 0;
-  for (uint32_t index = 0; index < kKernelCount; ++index) {
+  // From the most vectors to the fewest. A narrow launch can run beside the one ahead, which so
+  // does not end alone with its few long items.
+  for (uint32_t index = kKernelCount; index-- > 0;) {
     for (const bool split : {false, true}) {
       RETURN_IF_ERROR(Launch({index, split}, stream, overlap, launches));
     }
