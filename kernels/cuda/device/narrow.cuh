@@ -64,12 +64,13 @@ class Chain {
     if (units > 0) FetchWeights(0);
   }
 
+  template <bool kVectorsInL1 = false>
   __device__ void Sum(int units, Sums& sums) {
 #pragma unroll
     for (int slot = 0; slot < kDepth; ++slot) {
       if (slot < units) {
         if (slot > 0) FetchWeights(slot);
-        FetchVectors(slot);
+        FetchVectors<kVectorsInL1>(slot);
       }
       ptx::CommitCopies();
     }
@@ -86,7 +87,7 @@ class Chain {
       weights_ += kDepth * kUnitBytes;
 #pragma unroll
       for (int slot = 0; slot < kDepth && slot < units; ++slot) {
-        MultiplyUnit(slot, /*refill=*/slot + int{kDepth} < units, sums);
+        MultiplyUnit<kVectorsInL1>(slot, /*refill=*/slot + int{kDepth} < units, sums);
       }
     }
   }
@@ -109,15 +110,18 @@ class Chain {
                              /*wanted=*/lane_offset_ < kUnitScaleBytes);
   }
 
+  template <bool kVectorsInL1>
   __device__ void FetchVectors(int slot) {
     const uint32_t to = lane_ring_ + kDepth * kSlotBytes + slot * unit_bytes_;
 #pragma unroll
     for (uint32_t i = 0; i < kVectors * kVectorUnitBytes; i += kWarpCopyBytes) {
-      ptx::CopyAsync(to + i, vectors_ + i, i + lane_offset_ < unit_bytes_);
+      constexpr auto kCopy = kVectorsInL1 ? ptx::CopyAsyncThroughL1 : ptx::CopyAsync;
+      kCopy(to + i, vectors_ + i, i + lane_offset_ < unit_bytes_);
     }
     vectors_ += pass_unit_bytes_;
   }
 
+  template <bool kVectorsInL1>
   __device__ void MultiplyUnit(int slot, bool refill, Sums& sums) {
     ptx::WaitForCopiesExcept<kDepth - 1>();
     __syncwarp();
@@ -136,7 +140,7 @@ class Chain {
     __syncwarp();
     if (refill) {
       FetchWeights(slot);
-      FetchVectors(slot);
+      FetchVectors<kVectorsInL1>(slot);
     }
     ptx::CommitCopies();
 
@@ -249,7 +253,13 @@ static __global__ void __launch_bounds__(MaxWarps(kVectors) * kWarpSize, 1)
   const bool has_bias = address.bias != nullptr && has_rows && row + place < job.rows;
   const float bias = has_bias ? address.bias[place] : 0;
   typename Warp::Sums sums = {};
-  own.Sum(Uniform(units), sums);
+  // With one chain, all warps want the same vectors, and eight fit in L1. That saves 4% of a search
+  // of 1,000,000 x 768 on an H200. With more chains or vectors it costs time.
+  if (kVectors == kGroupVectors && kRows == kTileRows && job.parts == 1) {
+    own.template Sum</*kVectorsInL1=*/true>(Uniform(units), sums);
+  } else {
+    own.Sum(Uniform(units), sums);
+  }
 
   const uint32_t stride = kBlocks > 1 ? SumsBytes(kRows, job.vector_count) : ring_bytes;
   const uint32_t first_chain = rings + (kBlocks > 1 ? CeilDiv(job.parts, kBlocks) * ring_bytes

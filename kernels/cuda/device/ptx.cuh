@@ -114,6 +114,15 @@ __device__ inline void CopyAsync(uint32_t shared, const void* global, bool wante
       : "memory");
 }
 
+// The same through L1, for bytes that other warps of the SM will want.
+__device__ inline void CopyAsyncThroughL1(uint32_t shared, const void* global, bool wanted) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0;"
+      "@wanted cp.async.ca.shared.global [%0], [%1], 16; }" ::"r"(shared),
+      "l"(global), "r"(uint32_t{wanted})
+      : "memory");
+}
+
 // `shared` must come from Keep. If ptxas 13.0 finds a part of it that all lanes share, it emits an
 // illegal instruction.
 __device__ inline void CopyAsyncWithPolicy(uint32_t shared, const void* global, CachePolicy policy,
