@@ -108,7 +108,7 @@ TEST_F(CudaTest, LargeWeightWithOverFourGiBOfCodesHasTheRightRows) {
   const Reference reference(rows.matrix(0), vector.view());
   std::array<ExpectedValue, kPeriod + 1> expected;
   for (uint32_t row = 0; row <= kPeriod; ++row) expected[row] = reference.Row(row);
-  for (const size_t count : {1, 33}) {  // Both families of kernel.
+  for (const size_t count : {1, 33}) {  // The narrow and the wide kernel.
     std::vector<std::vector<float>> results(count, std::vector<float>(shape.m));
     std::vector<Product> batch;
     batch.reserve(count);
