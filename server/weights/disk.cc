@@ -48,7 +48,9 @@ absl::Status Failure(DiskCall call, const std::string& path, int error) {
 FileStamp StampOf(const struct stat& status) {
   return {.inode = status.st_ino,
           .size = static_cast<uint64_t>(status.st_size),
-          .modified = absl::TimeFromTimespec(status.st_mtim)};
+          // `rsync -a` sets a directory's time of modification back, but not its time of change.
+          .modified =
+              absl::TimeFromTimespec(S_ISDIR(status.st_mode) ? status.st_ctim : status.st_mtim)};
 }
 
 }  // namespace
@@ -167,6 +169,14 @@ absl::StatusOr<bool> Disk::Exists(const std::string& path) const {
   if (absl::IsNotFound(status)) return false;
   RETURN_IF_ERROR(status);
   return true;
+}
+
+absl::StatusOr<bool> Disk::Holds(const std::string& path, const FileStamp& stamp) const {
+  const absl::StatusOr<std::unique_ptr<File>> file = Open(path);  // As in Exists.
+  const absl::StatusOr<FileStamp> current = file.ok() ? (*file)->Stamp() : file.status();
+  if (absl::IsNotFound(current.status())) return false;
+  RETURN_IF_ERROR(current.status());
+  return *current == stamp;
 }
 
 absl::StatusOr<absl::Time> Disk::ChangeTime(const std::string& path) const {

@@ -95,6 +95,8 @@ class Disk {
   absl::StatusOr<std::unique_ptr<File>> Open(const std::string& path) const;
   absl::StatusOr<FileStamp> Stamp(const std::string& path) const;
   absl::StatusOr<bool> Exists(const std::string& path) const;
+  // Whether the name still has the file that had this stamp.
+  absl::StatusOr<bool> Holds(const std::string& path, const FileStamp& stamp) const;
   // When the file got its name here, or later. Unlike the time of modification, no copy keeps it.
   absl::StatusOr<absl::Time> ChangeTime(const std::string& path) const;
   // The names in a directory, in no order, "." and ".." among them.

@@ -142,10 +142,8 @@ absl::StatusOr<std::unique_ptr<WeightReader>> Store::OpenFile(const std::string&
 }
 
 absl::Status Store::CheckHasFile(const std::string& id, const FileStamp& stamp) const {
-  absl::StatusOr<std::unique_ptr<File>> file = disk_.Open(PathOf(id));
-  const absl::StatusOr<FileStamp> current = file.ok() ? (*file)->Stamp() : file.status();
-  if (!current.ok() && !absl::IsNotFound(current.status())) return current.status();
-  if (current.ok() && *current == stamp) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const bool holds, disk_.Holds(PathOf(id), stamp));
+  if (holds) return absl::OkStatus();
   return absl::AbortedError("its file was replaced or deleted");
 }
 
@@ -351,6 +349,11 @@ bool Store::IsUnchanged(const Origin& origin) const {
       !key.empty() && disk_.Exists(UpdatePath(StemOf(origin.id), key)).value_or(true)) {
     return false;
   }
+  // A restore can take updates away, and leave the weight's file alone.
+  if (const auto& [key, stamp] = origin.last_update;
+      !key.empty() && !disk_.Holds(UpdatePath(StemOf(origin.id), key), stamp).value_or(false)) {
+    return false;
+  }
   const absl::StatusOr<FileStamp> current = disk_.Stamp(PathOf(origin.id));
   return current.ok() && *current == origin.stamp;
 }
@@ -375,7 +378,7 @@ absl::Status Store::RemoveUnreachable(const std::string& id, std::set<std::strin
                                       absl::Time changed_by) const {
   if (keys.empty()) return absl::OkStatus();
   if (const absl::StatusOr<std::unique_ptr<StoredWeight>> weight = Read(id); weight.ok()) {
-    for (const UpdateSummary* update : (*weight)->updates()) keys.erase(update->key);
+    for (const UpdateSummary* update : (*weight)->updates()) keys.erase(update->file.key);
   } else if (!absl::IsNotFound(weight.status())) {
     // A damaged weight may yet be mended, and a newer release's is not ours to judge.
     return absl::IsUnavailable(weight.status()) ? weight.status() : absl::OkStatus();

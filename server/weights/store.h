@@ -97,7 +97,7 @@ class Store {
   // Changes when any weight is stored, updated or removed.
   absl::StatusOr<FileStamp> DirectoryStamp() const;
 
-  // Whether the id certainly still has this file, and no further update. Far cheaper than Read.
+  // Whether the id certainly still has these files, and no further update. Far cheaper than Read.
   bool IsUnchanged(const Origin& origin) const;
 
   // Removes the id's updates that its chain no longer reaches, but for those with these keys.

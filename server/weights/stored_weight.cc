@@ -103,7 +103,10 @@ StoredWeight::StoredWeight(std::unique_ptr<WeightReader> file, UpdateFiles files
       files_(std::move(files)),
       log_(std::move(log)),
       end_(std::move(end)),
-      origin_{.id = file_->info().id, .stamp = file_->stamp(), .revision = end_.revision},
+      origin_{.id = file_->info().id,
+              .stamp = file_->stamp(),
+              .revision = end_.revision,
+              .last_update = end_.last_update},
       info_(file_->info()) {
   info_.version = end_.revision.version;
   info_.shape.m = end_.revision.m;

@@ -32,6 +32,8 @@ struct Origin {
   // Of the weight's file.
   FileStamp stamp;
   Revision revision;
+  // Its key is empty if the weight's file alone has this version.
+  UpdateFileId last_update;
 
   friend bool operator==(const Origin&, const Origin&) = default;
 };

@@ -120,7 +120,7 @@ absl::StatusOr<UpdateSummary> UpdateFiles::ReadSummary(const File& file,
   ASSIGN_OR_RETURN(const FileStamp stamp, file.Stamp());
   ASSIGN_OR_RETURN(const Frame frame, ReadFrame(file, kUpdateMagic));
   UpdateHeader header;
-  UpdateSummary update = {.key = before.next_update, .file_bytes = stamp.size};
+  UpdateSummary update = {.file = {before.next_update, stamp}};
   Checksum numbers_checksum;
   if (!header.ParseFromString(frame.message) || !IsUpdateKey(header.next_update()) ||
       !ParseChecksum(header.numbers_checksum(), numbers_checksum) ||
@@ -152,7 +152,7 @@ absl::StatusOr<UpdateSummary> UpdateFiles::ReadSummary(const File& file,
 absl::Status UpdateFiles::ReadValues(const File& file, const UpdateSummary& update,
                                      std::vector<uint8_t>& values) const {
   values.resize(ValueBytes(update.written));
-  RETURN_IF_ERROR(file.Read(update.file_bytes - values.size(), values));
+  RETURN_IF_ERROR(file.Read(update.file.stamp.size - values.size(), values));
   if (ChecksumOf(values) != update.values_checksum) {
     return absl::DataLossError("its rows do not match their checksum");
   }
@@ -190,7 +190,7 @@ absl::StatusOr<RowChanges> UpdateFiles::Merge(std::span<const UpdateSummary* con
     const std::vector<Copy>& copies = copies_by_update[index];
     if (copies.empty()) continue;
     const UpdateSummary& update = *updates[index];
-    ASSIGN_OR_RETURN(const std::unique_ptr<File> file, disk_.Open(PathOf(update.key)));
+    ASSIGN_OR_RETURN(const std::unique_ptr<File> file, disk_.Open(PathOf(update.file.key)));
     RETURN_IF_ERROR(ExplainVerdict(ReadValues(*file, update, values), id_, *file));
 
     const uint8_t* array = values.data();

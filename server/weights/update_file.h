@@ -44,10 +44,17 @@ struct Revision {
   friend bool operator==(const Revision&, const Revision&) = default;
 };
 
+// The file of one update. After a restore, its key may name another.
+struct UpdateFileId {
+  std::string key;
+  FileStamp stamp;
+
+  friend bool operator==(const UpdateFileId&, const UpdateFileId&) = default;
+};
+
 // An update without the values that it writes.
 struct UpdateSummary {
-  std::string key;
-  uint64_t file_bytes = 0;
+  UpdateFileId file;
   uint32_t written = 0;
   // Empty if it appends.
   std::vector<uint32_t> rows;
@@ -84,6 +91,9 @@ class UpdateFiles {
 
   std::string PathOf(const std::string& key) const { return UpdatePath(stem_, key); }
   absl::StatusOr<bool> Exists(const std::string& key) const { return disk_.Exists(PathOf(key)); }
+  absl::StatusOr<bool> Holds(const UpdateFileId& file) const {
+    return disk_.Holds(PathOf(file.key), file.stamp);
+  }
 
   // Fills a new file with a valid update of `before`, whose `remove` rises, and makes it durable.
   // `removed_rows` is the weight's count after it.

@@ -7,7 +7,7 @@ namespace gemvd {
 absl::StatusOr<UpdateLog::End> UpdateLog::Follow() {
   const MutexLock lock(mutex_);
   if (!updates_.empty()) {
-    ASSIGN_OR_RETURN(const bool has_last, files_.Exists(updates_.back().key));
+    ASSIGN_OR_RETURN(const bool has_last, files_.Holds(end_.last_update));
     lacks_a_file_ |= !has_last;
   }
   if (lacks_a_file_) return absl::AbortedError("an update's file is gone");
@@ -18,7 +18,8 @@ absl::StatusOr<UpdateLog::End> UpdateLog::Follow() {
     const UpdateSummary& update = updates_.emplace_back(*std::move(next));
     end_ = {.revision = update.result,
             .updates = updates_.size(),
-            .load_cost = end_.load_cost + LoadCostOf(update.file_bytes)};
+            .load_cost = end_.load_cost + LoadCostOf(update.file.stamp.size),
+            .last_update = update.file};
     MarkRemoved(update);
   }
 }

@@ -33,6 +33,8 @@ class UpdateLog {
     size_t updates = 0;
     // The sum of their LoadCostOf.
     uint64_t load_cost = 0;
+    // Its key is empty if there are none.
+    UpdateFileId last_update;
   };
 
   // `base` is the revision that the weight's file holds.

@@ -30,10 +30,10 @@ absl::Status WriteBiasAndRemovals(std::span<const float> loaded_bias, bool has_b
 std::set<std::string> NewestUpdates(const StoredWeight& weight, uint64_t load_cost) {
   std::set<std::string> keys;
   std::vector<const UpdateSummary*> updates = weight.updates();
-  for (; !updates.empty() && LoadCostOf(updates.back()->file_bytes) <= load_cost;
+  for (; !updates.empty() && LoadCostOf(updates.back()->file.stamp.size) <= load_cost;
        updates.pop_back()) {
-    load_cost -= LoadCostOf(updates.back()->file_bytes);
-    keys.insert(updates.back()->key);
+    load_cost -= LoadCostOf(updates.back()->file.stamp.size);
+    keys.insert(updates.back()->file.key);
   }
   return keys;
 }

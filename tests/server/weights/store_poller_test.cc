@@ -2,6 +2,7 @@
 
 #include "server/weights/store_poller.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <fstream>
 
@@ -77,12 +78,30 @@ TEST_F(StorePollerTest, QuietStoreCostsOneLookAtTheDirectory) {
   EXPECT_THAT(calls, testing::Each(testing::Field(&FakeDisk::Record::path, store_ + "/weights")));
 }
 
-TEST_F(StorePollerTest, ChangeWithinOneTickOfTheDirectorysClockIsNoticed) {
-  ASSERT_OK(PollAfter(absl::ZeroDuration()));
-  ASSERT_OK(PollAfter(StorePoller::kStampResolution - absl::Nanoseconds(1)));
-  const auto tick = fs::last_write_time(store_ + "/weights");
+// A change within that tick could leave the directory's stamp as it is.
+TEST_F(StorePollerTest, FilesAreExaminedUntilATickOfTheDirectorysClockHasPassed) {
+  const auto examines_file_after = [&](absl::Duration pause) {
+    disk_.TakeCalls();
+    EXPECT_OK(PollAfter(pause));
+    return std::ranges::count(disk_.TakeCalls(), PathOf("w"), &FakeDisk::Record::path) > 0;
+  };
+  EXPECT_TRUE(examines_file_after(absl::ZeroDuration()));
+  EXPECT_TRUE(examines_file_after(StorePoller::kStampResolution - absl::Nanoseconds(1)));
+  EXPECT_TRUE(examines_file_after(absl::Nanoseconds(1)));
+  EXPECT_FALSE(examines_file_after(absl::Nanoseconds(1)));
+}
+
+TEST_F(StorePollerTest, RestoreThatSetsTheDirectorysTimeBackIsNoticed) {
+  Settle();
+  const std::string directory = store_ + "/weights";
+  const auto modified = fs::last_write_time(directory);
+  const absl::Time changed = Disk().ChangeTime(directory).value();
   ASSERT_OK(a_.Replace("w", 2));
-  fs::last_write_time(store_ + "/weights", tick);
+  // The real clock has to tick too.
+  ASSERT_TRUE(Eventually([&] {
+    fs::last_write_time(directory, modified);
+    return Disk().ChangeTime(directory).value() != changed;
+  }));
   ASSERT_OK(PollAfter(absl::Nanoseconds(1)));
   EXPECT_THAT(Resident(), testing::Not(Holds(1)));
 }

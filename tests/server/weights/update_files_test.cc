@@ -222,6 +222,30 @@ TEST_F(UpdateFilesTest, RunningServerFollowsARestoreOfOlderFiles) {
   EXPECT_TRUE(table_.IsIn(two_.Use("t", version_)));
 }
 
+// Neither restore touches the weight's own file, and the second keeps every name.
+TEST_F(UpdateFilesTest, PollNoticesARestoreThatRemovesOrReplacesTheLastUpdate) {
+  const Replica polling{store_, ample_, {.poll_interval = absl::Milliseconds(1)}};
+  const auto follows = [&] { return Eventually([&] { return table_.IsIn(polling.Use("t")); }); };
+  const Table original = table_;
+  Make(table_.Append(1, 2));
+  ASSERT_TRUE(follows());
+  const Table backed_up = table_;
+  const std::string update = UpdatePaths().at(0);
+  const std::string backup = store_ + "/backup";
+
+  fs::rename(update, backup);
+  table_ = original;
+  EXPECT_TRUE(follows());
+
+  Make(table_.Append(1, 3));
+  ASSERT_THAT(UpdatePaths(), testing::ElementsAre(update));
+  ASSERT_TRUE(follows());
+  fs::rename(backup, update);
+  table_ = backed_up;
+  EXPECT_TRUE(follows());
+  EXPECT_TRUE(table_.IsIn(one_.Use("t", two_.weights->Get("t")->version)));
+}
+
 TEST_F(UpdateFilesTest, DeleteNeedsNoSpaceForTheLock) {
   one_.disk.Fail(DiskCall::kLock, "/lock", ENOSPC);
   EXPECT_THAT(one_.weights->Update(table_.Append(1, 2).For("t")),
