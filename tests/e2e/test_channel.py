@@ -232,7 +232,10 @@ def test_scribbling_over_the_whole_region_harms_nobody(start, spinning):
     expected = server.stub.Gemv(REQUEST)
     rng = np.random.default_rng(spinning)
     noise = rng.integers(0, 256, 2 << 20, np.uint8)
-    for turn in range(24):
+    for turn in range(240):
+        # On a busy machine, the server may not get to any request before it is spoilt.
+        if turn >= 24 and server.metric("gemvd_vectors_total") > 1 + turn * 4:
+            break
         x_type = (None, F16, BF16, F32)[turn % 4]
         vectors, masks = random_vectors(K, 5, turn, x_type), [b"\xff" * 88] * (turn % 3 == 2)
         request = gemv_request("w", vectors, top_k=turn % 3 * 4, row_masks=masks)
@@ -252,8 +255,9 @@ def test_scribbling_over_the_whole_region_harms_nobody(start, spinning):
             channel.set(POSTED, channel.posted + 2000 if turn % 2 else channel.get(POSTED))
             channel.socket.send(b"\0")
             assert all(call.result() == expected for call in neighbours)
+    else:
+        pytest.fail("no request of the channel was computed")
     expect_nothing_held(server)
-    assert server.metric("gemvd_vectors_total") > 1 + 24 * 4
 
 
 def test_client_that_overruns_its_ring_is_disconnected(start):

@@ -78,10 +78,11 @@ def test_unread_streams_give_up_the_queue(start_server, tmp_path, streams, count
     stub = server.connect(options=SMALL_WINDOWS)
     requests = [streamed(1, "w", vectors)] * 8
     deaf = [stub.StreamGemv(iter(requests), metadata=bearer("deaf-secret")) for _ in range(streams)]
-    wait_until(lambda: server.metric("gemvd_queue_bytes") > budget - 4 * reply_bytes)
+    wait_until(lambda: server.metric("gemvd_queue_bytes") > budget - 2 * reply_bytes - 32_000)
 
-    # It needs more than what the streams can have left.
-    more = random_vectors(K, 64)
+    # It needs more than what the streams can have left, and is far within its share even while its
+    # last reply still counts.
+    more = random_vectors(K, 40)
     for _ in range(3):
         reply = server.stub.Gemv(gemv_request("w", more), **quiet)
     check_reply(reply, weight, more)
