@@ -69,7 +69,7 @@ def test_burst_of_connections_past_the_limit_on_open_files(start_server, greetin
 
 @pytest.mark.parametrize(("streams", "count"), [(20, 16), (300, 1)])
 def test_unread_streams_give_up_the_queue(start_server, tmp_path, streams, count):
-    (tmp_path / "tokens").write_text("quiet-secret\ndeaf-secret\n")
+    (tmp_path / "tokens").write_text("quiet-secret\ndeaf-secret\nlarge-secret\n")
     budget, reply_bytes = 4 << 20, 16_000 * count
     server = start_server(f"--max_queue_bytes={budget}", f"--admin_token_file={tmp_path}/tokens")
     weight, vectors = random_weight(4000, K), random_vectors(K, count)
@@ -80,8 +80,12 @@ def test_unread_streams_give_up_the_queue(start_server, tmp_path, streams, count
     deaf = [stub.StreamGemv(iter(requests), metadata=bearer("deaf-secret")) for _ in range(streams)]
     wait_until(lambda: server.metric("gemvd_queue_bytes") > budget - 2 * reply_bytes - 32_000)
 
-    # It needs more than what the streams can have left, and is far within its share even while its
-    # last reply still counts.
+    # It needs a quarter of the queue, which is more than the streams can have left.
+    large = random_vectors(K, 64)
+    reply = server.stub.Gemv(gemv_request("w", large), metadata=bearer("large-secret"))
+    check_reply(reply, weight, large)
+
+    # One that calls again at once must be within its share while its last reply still counts.
     more = random_vectors(K, 40)
     for _ in range(3):
         reply = server.stub.Gemv(gemv_request("w", more), **quiet)
