@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import sys
@@ -83,6 +84,15 @@ def median_us(call: Callable[[], object], seconds: float) -> float:
     return float(np.median(timings_us(call, seconds)))
 
 
+def medians_in_turns_us(
+    first: Callable[[], object], second: Callable[[], object], seconds: float
+) -> tuple[float, float]:
+    """A GPU's clock changes under a long load, so the two take turns call by call."""
+    turns = itertools.cycle((first, second))
+    times = timings_us(lambda: next(turns)(), seconds)
+    return float(np.median(times[::2])), float(np.median(times[1::2]))
+
+
 def random_rows(rows: int, k: int, seed: int) -> tuple[Array, Array]:
     """Any codes, and scales from 1/8 to 1/2. Quantizing would take far longer."""
     words = np.random.PCG64(seed).random_raw
@@ -137,34 +147,38 @@ def run_gpu(args: argparse.Namespace) -> None:
             upload = functools.partial(client.upload_nvfp4, metadata={"index.metric": "ip"})
             uploads = [
                 pool.submit(upload, name, codes[:count], scales[:count])
-                for name, count in (("table", rows), ("tenth", rows // 10))
+                for name, count in (("table", rows), ("tenth", rows // 10), ("run", rows // 100))
             ]
             pytorch = pytorch_search(codes, scales, args.device)
             for finished in uploads:
                 finished.result()
 
-        def search(count: int, mask: bytes | None = None) -> gemvd_client.TopK:
-            return client.gemv("table", queries[:count], top_k=100, row_masks=mask)
+        def search(count: int, mask: object = None, table: str = "table") -> gemvd_client.TopK:
+            return client.gemv(table, queries[:count], top_k=100, row_masks=mask)
 
         device_name = client.get_server_info().device_name
         print(f"Top 100 of {rows:,} x {k} on {device_name}; medians", flush=True)
-        plain = {}
         for count in (1, 8, 64, 256):
             theirs = functools.partial(pytorch, queries[:count], 100)
             if not np.allclose(search(count).values, theirs()[0], rtol=0.01):
                 raise BenchmarkError(f"gemvd and PyTorch disagree on {count} queries")
-            plain[count] = median_us(functools.partial(search, count), seconds)
-            report(f"queries: {count}", plain[count], "PyTorch FP16", median_us(theirs, seconds))
+            us = median_us(functools.partial(search, count), seconds)
+            report(f"queries: {count}", us, "PyTorch FP16", median_us(theirs, seconds))
 
         run = np.zeros(rows // 2 + rows // 100, np.bool_)
         run[rows // 2 :] = True
         for name, mask in (("a random half", rng.random(rows) < 0.5), ("a run of 1%", run)):
-            packed = np.packbits(mask, bitorder="little").tobytes()
-            for count in (1, 64):
-                if not mask[search(count, packed).rows].all():
+            packed = client.pack_mask(mask)
+            forms = {"packed": packed, "bytes": bytes(packed), "booleans": mask}
+            for count, form in itertools.product((1, 64), forms):
+                masked = functools.partial(search, count, forms[form])
+                if not mask[masked().rows].all():
                     raise BenchmarkError(f"a row outside {name} was returned")
-                us = median_us(functools.partial(search, count, packed), seconds)
-                report(f"queries: {count}, mask of {name}", us, "no mask", plain[count])
+                us, none = medians_in_turns_us(masked, functools.partial(search, count), seconds)
+                report(f"queries: {count}, {name}, {form}", us, "no mask", none)
+        for count in (1, 64):
+            alone = functools.partial(search, count, table="run")
+            report(f"queries: {count}, 1% as a table of its own", median_us(alone, seconds))
 
         def appends(weight_id: str, seconds: float) -> Any:
             return writer.submit(append_times_us, address, weight_id, k, seconds)

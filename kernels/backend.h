@@ -170,12 +170,12 @@ class Backend {
   virtual absl::StatusOr<std::unique_ptr<ResidentWeight>> Update(const ResidentWeight& weight,
                                                                  const RowUpdate& update) = 0;
 
-  // Lets the device read vectors and write results in this memory, which spares a lane its copies.
+  // Lets the device read vectors and masks, and write results, in this memory. That spares copies.
   // `memory` is whole pages. That lasts until the returned handle is destroyed, which must not
   // happen while a batch uses the memory, and may wait for the device. Null if the back end gains
-  // nothing by it. Vectors should be aligned to 16 bytes, with NVFP4 scales anywhere in such
-  // memory. Whatever is written there while a batch runs can spoil only the products that use those
-  // bytes.
+  // nothing by it. Vectors and masks should be aligned to 16 bytes, with NVFP4 scales anywhere in
+  // such memory. Whatever is written there while a batch runs can spoil only the products that use
+  // those bytes.
   virtual absl::StatusOr<std::shared_ptr<void>> PinHostMemory(MutableBytes /*memory*/) {
     return std::shared_ptr<void>();
   }

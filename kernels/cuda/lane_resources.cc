@@ -19,9 +19,12 @@ absl::StatusOr<std::unique_ptr<LaneResources>> LaneResources::Create(const Gpu& 
   return lane;
 }
 
+bool LaneResources::ReadsInPlace(Bytes bytes) const {
+  return reinterpret_cast<uintptr_t>(bytes.data()) % 16 == 0 && gpu_.pinned->Holds(bytes);
+}
+
 bool LaneResources::ReadsInPlace(const VectorView& vector) const {
-  return reinterpret_cast<uintptr_t>(vector.values.data()) % 16 == 0 &&
-         gpu_.pinned->Holds(vector.values) &&
+  return ReadsInPlace(vector.values) &&
          (!vector.is_nvfp4() || gpu_.pinned->Holds(vector.block_scales));
 }
 

@@ -32,6 +32,7 @@ class LaneResources {
   float* slice_sums() const { return reinterpret_cast<float*>(slice_sums_.get()); }
 
   // Whether kernels can use a caller's memory where it is.
+  bool ReadsInPlace(Bytes bytes) const;
   bool ReadsInPlace(const VectorView& vector) const;
   bool WritesInPlace(FloatType type, Bytes values) const;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 namespace gemvd::cuda {
@@ -24,17 +25,55 @@ std::array<uint64_t, 2> PanelBits(Bytes mask, uint32_t first_row) {
   return bits;
 }
 
+constexpr uint32_t kStepPanels = 32;
+
+// A bit for each of kStepPanels from `first_row` on, which is set if the mask allows no row in it.
+uint32_t EmptyPanels(Bytes mask, uint32_t first_row) {
+  constexpr size_t kBytes = size_t{kStepPanels} * kPanelMaskBytes;
+  if (first_row / 8 >= mask.size()) return ~0U;
+  const uint8_t* bytes = &mask[first_row / 8];
+  std::array<uint8_t, kBytes> padded;
+  if (mask.size() - first_row / 8 < kBytes) {
+    CopyOrPad(mask, first_row / 8, kBytes, padded.data());
+    bytes = padded.data();
+  }
+  const auto word = [bytes](size_t i) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, bytes + i * sizeof bits, sizeof bits);
+    return bits;
+  };
+  // Most masks are dense or empty over long stretches. These two tests halve their time.
+  size_t dense = 0;
+#pragma GCC unroll 32
+  while (dense < kStepPanels && word(2 * dense) != 0) ++dense;
+  if (dense == kStepPanels) return 0;
+  static constexpr std::array<uint8_t, kBytes> kZeros{};
+  if (std::memcmp(bytes, kZeros.data(), kBytes) == 0) return ~0U;
+
+  uint32_t empty = 0;
+  for (size_t i = 0; i < kStepPanels; ++i)
+    empty |= uint32_t{(word(2 * i) | word(2 * i + 1)) == 0} << i;
+  return empty;
+}
+
 }  // namespace
 
 uint32_t ListPanels(std::span<const Bytes> masks, uint32_t first_row, uint32_t count,
                     uint32_t* list) {
   uint32_t listed = 0;
-  for (uint32_t row = first_row; count-- > 0; row += kPanelRows) {
-    list[listed] = row;
-    listed += std::ranges::any_of(masks, [row](Bytes mask) {
-      const auto [low, high] = PanelBits(mask, row);
-      return (low | high) != 0;
-    });
+  for (uint32_t panel = 0; panel < count; panel += kStepPanels) {
+    const uint32_t row = first_row + panel * kPanelRows;
+    const uint32_t existing = ~0U >> (kStepPanels - std::min(kStepPanels, count - panel));
+    uint32_t unread = existing;
+    for (size_t i = 0; i < masks.size() && unread != 0; ++i) unread &= EmptyPanels(masks[i], row);
+    if (const uint32_t read = existing & ~unread; read == ~0U) {
+      // The same as below, but in vector instructions.
+      for (uint32_t i = 0; i < kStepPanels; ++i) list[size_t{listed} + i] = row + i * kPanelRows;
+      listed += kStepPanels;
+    } else {
+      for (uint32_t left = read; left != 0; left &= left - 1)
+        list[listed++] = row + std::countr_zero(left) * kPanelRows;
+    }
   }
   return listed;
 }

@@ -152,11 +152,20 @@ const uint32_t* RoundTrip::SkipMaskedPanels(std::span<const Bytes> masks, Job& j
 }
 
 const uint8_t* RoundTrip::AddMask(Bytes mask, const Job& job, const uint32_t* list) {
-  const size_t bytes = size_t{Panels(job.rows)} * kPanelMaskBytes;
-  auto* const staged = lane_.input.Take<uint8_t>(bytes);
-  auto* const on_device = lane_.scratch.Take<uint8_t>(bytes);
-  StageMask(mask, job.base_row, Panels(job.rows), list, staged);
-  AddCopy({staged, bytes}, on_device, copies_);
+  const uint32_t panels = Panels(job.rows);
+  auto* const on_device = lane_.scratch.Take<uint8_t>(size_t{panels} * kPanelMaskBytes);
+  // The device reads consecutive, whole panels of a pinned mask where they are.
+  const Bytes rest = mask.subspan(std::min<size_t>(job.base_row / 8, mask.size()));
+  const uint32_t in_place = list == nullptr && lane_.ReadsInPlace(rest)
+                                ? std::min<size_t>(panels, rest.size() / kPanelMaskBytes)
+                                : 0;
+  const size_t in_place_bytes = size_t{in_place} * kPanelMaskBytes;
+  AddCopy(rest.first(in_place_bytes), on_device, copies_);
+
+  const size_t staged_bytes = size_t{panels - in_place} * kPanelMaskBytes;
+  auto* const staged = lane_.input.Take<uint8_t>(staged_bytes);
+  StageMask(mask, job.base_row + in_place * kPanelRows, panels - in_place, list, staged);
+  AddCopy({staged, staged_bytes}, on_device + in_place_bytes, copies_);
   return on_device;
 }
 

@@ -101,6 +101,9 @@ def test_every_form_of_allow_means_the_same(client):
     assert np.sort(expected).tolist() == [[-1, 3, 8, 40]] * 2
     for form in ([40, 3, 8, 3], {3, 8, 40}, mask[:41], mask.tolist(), [mask], expected):
         assert (index.search(queries, 4, allow=form).rows == expected).all()
+    packed = client.pack_mask(mask)
+    for form in (packed, bytes(packed), [packed, mask], memoryview(mask)):
+        assert (index.search(queries, 4, allow=form).rows == expected).all()
     assert index.search(queries, 2, allow=[[7], []]).rows.tolist() == [[7, -1], [-1, -1]]
     assert index.search(queries, 1, allow=range(0)).rows.tolist() == [[-1], [-1]]
 

@@ -74,6 +74,17 @@ class Change {
   HostWeight values_;
 };
 
+// As a channel's region is mapped.
+struct SharedPages {
+  static constexpr size_t kBytes = 1 << 20;
+
+  ~SharedPages() { munmap(bytes.data(), kBytes); }
+
+  const MutableBytes bytes{static_cast<uint8_t*>(mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
+                                                      MAP_SHARED | MAP_ANONYMOUS, -1, 0)),
+                           kBytes};
+};
+
 class SearchTest : public BackendTest {
  protected:
   LoadedWeight Apply(const LoadedWeight& weight, const Change& change) const {
@@ -276,38 +287,64 @@ TEST_P(SearchTest, UpdatesOfEveryRowDoNotGrowTheWeight) {
 }
 
 TEST_P(SearchTest, PinnedMemoryGivesTheSameResultsAlignedOrNot) {
-  constexpr size_t kBytes = 1 << 20;
-  void* const mapping =
-      mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  ASSERT_NE(mapping, MAP_FAILED);
-  const MutableBytes region(static_cast<uint8_t*>(mapping), kBytes);
+  const SharedPages pages;
+  const MutableBytes region = pages.bytes;
   const LoadedWeight weight = Load(RandomWeight({233, 464}, 9));
   const std::vector<Query> queries = EachKindOfVector(weight);
   const std::vector<Answer> expected = ExpectRight(queries);
-  {
-    ASSERT_OK_AND_ASSIGN(const std::shared_ptr<void> pin, backend().PinHostMemory(region));
-    for (const size_t skew : {0, 1, 4}) {
-      size_t used = skew;
-      const auto place = [&](Bytes bytes) {
-        const MutableBytes piece = region.subspan(std::exchange(used, used + 4096), bytes.size());
-        CopyBytes(bytes, piece.data());
-        return piece;
-      };
-      std::vector<Product> batch;
-      batch.reserve(queries.size());
-      for (const Query& query : queries) {
-        batch.push_back({.weight = weight.resident.get(),
-                         .vector = {place(query.vector.values), place(query.vector.block_scales), 1,
-                                    query.vector.float_type},
-                         .c_type = query.c_type,
-                         .c = place(std::vector<uint8_t>(expected[0].c.size(), 0xFF))});
-      }
-      ASSERT_OK(lane().Run(batch));
-      for (size_t i = 0; i < batch.size(); ++i)
-        EXPECT_TRUE(std::ranges::equal(batch[i].c, expected[i].c)) << i << " at " << skew;
+  ASSERT_OK_AND_ASSIGN(const std::shared_ptr<void> pin, backend().PinHostMemory(region));
+  for (const size_t skew : {0, 1, 4}) {
+    size_t used = skew;
+    const auto place = [&](Bytes bytes) {
+      const MutableBytes piece = region.subspan(std::exchange(used, used + 4096), bytes.size());
+      CopyBytes(bytes, piece.data());
+      return piece;
+    };
+    std::vector<Product> batch;
+    batch.reserve(queries.size());
+    for (const Query& query : queries) {
+      batch.push_back({.weight = weight.resident.get(),
+                       .vector = {place(query.vector.values), place(query.vector.block_scales), 1,
+                                  query.vector.float_type},
+                       .c_type = query.c_type,
+                       .c = place(std::vector<uint8_t>(expected[0].c.size(), 0xFF))});
+    }
+    ASSERT_OK(lane().Run(batch));
+    for (size_t i = 0; i < batch.size(); ++i)
+      EXPECT_TRUE(std::ranges::equal(batch[i].c, expected[i].c)) << i << " at " << skew;
+  }
+}
+
+// What follows each mask would allow every row.
+TEST_P(SearchTest, PinnedMasksGiveTheSameRowsAlignedOrNot) {
+  constexpr uint32_t kM = 300'070;
+  const SharedPages pages;
+  const MutableBytes region = pages.bytes;
+  ASSERT_OK_AND_ASSIGN(const std::shared_ptr<void> pin, backend().PinHostMemory(region));
+  const LoadedWeight weight = Load(RandomWeight({kM, 16}, 10));
+  std::mt19937 random(11);
+  const std::vector<uint8_t> masks[] = {
+      {},
+      MaskOf(kM, [&](uint32_t) { return random() % 2 == 0; }),
+      MaskOf(kM, [](uint32_t row) { return row % 128 == 5 || row + 40 > kM; }),
+      MaskOf(kM - 50, [](uint32_t row) { return row % 128 == 5; }),
+      MaskOf(kM / 2, [](uint32_t row) { return row % 128 == 5; }),
+      MaskOf(kM, [](uint32_t row) { return row % 256 == 5; })};
+  const Query unmasked{&weight, 0, RandomVector(16, 1), FloatType::kF32, 1};
+  const Answer unmasked_answer = RunAlone(unmasked);
+  for (const std::vector<uint8_t>& mask : masks) {
+    Query query{&weight, 0, RandomVector(16, 2), FloatType::kF32, 3000, mask};
+    const Answer expected = RunAlone(query);
+    for (const size_t skew : {0, 1, 8}) {
+      SCOPED_TRACE(testing::Message() << "mask " << &mask - masks << " at " << skew);
+      std::ranges::fill(region, 0xFF);
+      CopyBytes(mask, &region[skew]);
+      query.row_mask = Bytes(region).subspan(skew, mask.size());
+      EXPECT_TRUE(RunAlone(query) == expected);
+      // Beside this one, no panel is skipped.
+      ExpectRepeatsRight({query, unmasked}, {expected, unmasked_answer}, 2);
     }
   }
-  munmap(mapping, kBytes);
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ from ._client import Client
 from ._errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from ._nvfp4 import Floats, tensor_scale_for
 from ._request import TopK
-from ._rows import row_numbers, rows_per_message
+from ._rows import PackedMask, is_packed, row_numbers, rows_per_message
 from ._space import Metric, Space
 from ._weights import WeightInfo
 from ._wire import MAX_MESSAGE_BYTES, MAX_TOP_K, MAX_VECTORS
@@ -196,8 +196,8 @@ class Index:
 
         Args:
             allow: The rows that may be returned, as a boolean for each row or as row numbers, of
-                which -1 is ignored. Rows past a mask's end are left out. A 2-D array, or a list of
-                masks or lists, gives each query its own.
+                which -1 is ignored, or from `Client.pack_mask`. Rows past a mask's end are left
+                out. A 2-D array, or a list of masks or lists, gives each query its own.
             rerank: The vectors as they were added, by row: an array, a memory map or a tensor. The
                 best `candidates` rows, by default 4 * k, are scored again with them.
         """
@@ -211,7 +211,9 @@ class Index:
             self._rerank(x, values, rows, rerank)
         return TopK(values[:, :k].reshape(shape), rows[:, :k].reshape(shape), version)
 
-    def _scan(self, x: Floats, k: int, masks: list[bytes] | None) -> tuple[Floats, RowNumbers, str]:
+    def _scan(
+        self, x: Floats, k: int, masks: list[PackedMask] | None
+    ) -> tuple[Floats, RowNumbers, str]:
         """The server's [n, k] scores and rows, and their version, in as many calls as it takes."""
         scores = np.full((len(x), k), -np.inf, np.float32)
         rows = np.full((len(x), k), -1, np.int64)
@@ -249,16 +251,21 @@ class Index:
             order = np.argsort(exact if self.metric == "l2" else -exact, kind="stable")
             its_values[: len(found)], its_rows[: len(found)] = exact[order], found[order]
 
-    def _masks(self, allow: ArrayLike, queries: int) -> list[bytes]:
+    def _masks(self, allow: ArrayLike, queries: int) -> list[PackedMask]:
         """One packed mask for all queries, or one for each."""
-        if isinstance(allow, (list, tuple)):
+        if is_packed(allow):
+            nested = False
+        elif isinstance(allow, (list, tuple)):
             nested = bool(allow) and _as_array("allow", allow[0]).ndim > 0
         else:
             allow = _as_array("allow", allow)
             nested = allow.ndim > 1
         if nested and len(allow) not in (1, queries):
             raise InvalidArgumentError(f"allow has {len(allow)} masks for {queries} queries")
-        return [self._mask(_as_array("allow", one)) for one in (allow if nested else [allow])]
+        return [
+            one if is_packed(one) else self._mask(_as_array("allow", one))
+            for one in (allow if nested else [allow])
+        ]
 
     def _mask(self, allow: NDArray[Any]) -> bytes:
         if allow.ndim > 1 or (allow.dtype == np.bool_ and not allow.ndim):

@@ -196,8 +196,9 @@ class Request(BaseRequest):
         top_k: Makes the result a TopK of this many values for each vector, or M if that is less.
         weight_version: Raises FailedPreconditionError rather than use another version.
         row_masks: With `top_k`, the rows that may be returned: booleans, [M] for all vectors or
-            [..., M] for each. Rows past a mask's end are left out. A mask may also be bytes, as
-            `np.packbits(mask, bitorder="little")` packs it, or a list of those.
+            [..., M] for each. Rows past a mask's end are left out. A mask may also come from
+            `Client.pack_mask`, or be bytes as `np.packbits(mask, bitorder="little")` packs them.
+            A list of those has one for each vector.
     """
 
     _method, _stream_field, _kind = "Gemv", 2, GEMV

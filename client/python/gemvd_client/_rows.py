@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, TypedDict, Union
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,9 @@ from ._wire import MAX_MESSAGE_BYTES, MESSAGES, checked_text
 
 # A message of this many rows is within the limit at any K.
 _SAFE_ROWS = 64
+
+# A bit for each row.
+PackedMask = Union[bytes, memoryview]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,11 +53,30 @@ def rows_per_message(k: int) -> int:
     return MAX_MESSAGE_BYTES // 2 // (k * 9 // 16 + 9)
 
 
-def packed_masks(row_masks: ArrayLike, batch_shape: tuple[int, ...]) -> list[bytes]:
+def is_packed(mask: object) -> bool:
+    """Whether it is a PackedMask."""
+    if isinstance(mask, memoryview):
+        return mask.format == "B" and mask.ndim == 1 and mask.c_contiguous
+    return isinstance(mask, bytes)
+
+
+def pack_mask(allowed: ArrayLike, empty: Callable[[int, str], Packed]) -> memoryview:
+    """Into an array from `empty`."""
+    booleans, kind = as_array("allowed", allowed)
+    if booleans.dtype != np.bool_ or booleans.ndim != 1:
+        raise InvalidArgumentError(
+            f"allowed is {kind} of shape {booleans.shape}; it must hold a boolean for each row"
+        )
+    bits = empty((len(booleans) + 7) // 8, "uint8")
+    bits[:] = np.packbits(booleans, bitorder="little")
+    return bits.data.toreadonly()
+
+
+def packed_masks(row_masks: ArrayLike, batch_shape: tuple[int, ...]) -> list[PackedMask]:
     """One mask for all vectors or one for each, as the wire has them."""
-    if isinstance(row_masks, bytes):
+    if is_packed(row_masks):
         return [row_masks]
-    if isinstance(row_masks, list) and row_masks and all(isinstance(m, bytes) for m in row_masks):
+    if isinstance(row_masks, list) and row_masks and all(map(is_packed, row_masks)):
         return row_masks
     masks, kind = as_array("row_masks", row_masks)
     if masks.dtype != np.bool_:

@@ -124,16 +124,15 @@ struct TileSums {
     }
   }
 
-  // Keeps those of the tile's `count` rows that each vector's mask allows.
-  __device__ void Mask(const Output* outputs, uint32_t tile, uint32_t count) {
-    const uint32_t existing = ~0U >> (kTileRows - count);
+  // allowed(vector) has a bit for each of the tile's rows that the vector keeps.
+  template <typename Allowed>
+  __device__ void Mask(Allowed allowed) {
 #pragma unroll
     for (uint32_t i = 0; i < kLaneVectors; ++i) {
-      const auto* const mask = reinterpret_cast<const uint32_t*>(outputs[Vector(i)].mask);
-      const uint32_t allowed = (existing & (mask == nullptr ? ~0U : mask[tile])) >> LaneId() / 4;
+      const uint32_t bits = allowed(Vector(i)) >> LaneId() / 4;
 #pragma unroll
       for (uint32_t r = 0; r < kLaneRows; ++r) {
-        if ((allowed >> 8 * r & 1) == 0) At(i, r) = nanf("");
+        if ((bits >> 8 * r & 1) == 0) At(i, r) = nanf("");
       }
     }
   }
@@ -177,19 +176,29 @@ struct Pass {
          i += blockDim.x * sizeof(uint4)) {
       ptx::CopyAsync(vectors + i, from + i);
     }
+    const Output* const all = reinterpret_cast<Output*>(job.memory) + first;
     Output output{};
-    if (threadIdx.x < count) output = reinterpret_cast<Output*>(job.memory)[first + threadIdx.x];
+    if (threadIdx.x < count) output = all[threadIdx.x];
+    const uint8_t* const first_mask = all[0].mask;
     if (threadIdx.x < kVectors) outputs[threadIdx.x] = output;
     ptx::WaitForCopies();
     ptx::FenceForAsyncAccess();
-    has_masks = __syncthreads_or(output.mask != nullptr) != 0;
+    masks_differ = __syncthreads_or(threadIdx.x < count && output.mask != first_mask) != 0;
+    common_mask = masks_differ ? nullptr : first_mask;
   }
 
   const uint32_t count;
   Output* const outputs;
   const uint32_t vectors;
-  bool has_masks;
+  bool masks_differ;
+  // That of every vector, or null.
+  const uint8_t* common_mask;
 };
+
+// A bit for each row of the tile from `row` on, as Output::mask allows them.
+__device__ inline uint32_t TileMask(const uint8_t* mask, uint32_t row) {
+  return mask == nullptr ? ~0U : reinterpret_cast<const uint32_t*>(mask)[row / kTileRows];
+}
 
 template <typename Codec, uint32_t kVectors, uint32_t kDepth>
 __device__ inline void SumTile(UnitStream<kDepth>& stream, const Pass<kVectors>& pass,
@@ -244,13 +253,18 @@ __global__ void __launch_bounds__(kWarpgroups* wide::kWarpgroupThreads, 1)
     for (float& maximum : maxima) maximum = nanf("");
 #pragma unroll 1
     for (uint32_t row = group_row; row < group_row + kGroupRows; row += kTileRows) {
+      // Asked for here, so that it arrives during the products.
+      const uint32_t common = row < job.rows ? TileMask(pass.common_mask, row) : 0;
       // Even a warp without rows must join its warpgroup's products.
       Sums sums = {};
       SumTile<Codec>(stream, pass, job.units, sums);
       if (row >= job.rows) continue;
       const uint32_t count = min(kTileRows, job.rows - row);
       if (job.has_bias) sums.AddBias(pass.outputs, LocateRow(job, row).bias, count);
-      if (pass.has_masks || count < kTileRows) sums.Mask(pass.outputs, row / kTileRows, count);
+      if (const uint32_t allowed = common & ~0U >> (kTileRows - count); allowed != ~0U)
+        sums.Mask([&](uint32_t /*vector*/) { return allowed; });
+      if (pass.masks_differ)
+        sums.Mask([&](uint32_t vector) { return TileMask(pass.outputs[vector].mask, row); });
       sums.RaiseMaxima(maxima);
     }
 #pragma unroll

@@ -1,4 +1,5 @@
-gemvd_test(cuda_plan_test SOURCES card_test.cc plan_test.cc LIBRARIES gemvd_cuda_plan)
+gemvd_test(cuda_plan_test SOURCES card_test.cc masks_test.cc plan_test.cc
+           LIBRARIES gemvd_cuda_plan)
 gemvd_test(result_pool_test SOURCES result_pool_test.cc LIBRARIES gemvd_result_pool LABEL threads)
 
 if(NOT TARGET gemvd_cuda)
