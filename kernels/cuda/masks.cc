@@ -14,8 +14,10 @@ void CopyOrPad(Bytes mask, size_t first, size_t size, uint8_t* to) {
   std::fill(CopyBytes(rest.first(std::min(size, rest.size())), to), to + size, 0);
 }
 
-std::array<uint64_t, 2> PanelBits(Bytes mask, uint32_t first_row) {
-  std::array<uint64_t, 2> bits{};
+using PanelWords = std::array<uint64_t, 2>;
+
+PanelWords PanelBits(Bytes mask, uint32_t first_row) {
+  PanelWords bits{};
   static_assert(sizeof bits == kPanelMaskBytes);
   if (first_row / 8 + sizeof bits <= mask.size()) {
     std::memcpy(bits.data(), &mask[first_row / 8], sizeof bits);  // Of a constant size, so inline.
@@ -57,6 +59,20 @@ uint32_t EmptyPanels(Bytes mask, uint32_t first_row) {
 }
 
 }  // namespace
+
+bool LooksDense(std::span<const Bytes> masks, uint32_t first_row, uint32_t count) {
+  constexpr uint32_t kSamples = 128;
+  if (count < 32 * kSamples) return false;
+  // Multiples of the golden ratio spread evenly, and follow no period that a mask is likely to
+  // have.
+  constexpr uint32_t kGoldenRatio = 0x9E37'79B9;
+  for (uint32_t i = 0, fraction = 0; i < kSamples; ++i, fraction += kGoldenRatio) {
+    const uint32_t row = first_row + (uint64_t{fraction} * count >> 32) * kPanelRows;
+    const auto allows_any = [row](Bytes mask) { return PanelBits(mask, row) != PanelWords{}; };
+    if (std::ranges::none_of(masks, allows_any)) return false;
+  }
+  return true;
+}
 
 uint32_t ListPanels(std::span<const Bytes> masks, uint32_t first_row, uint32_t count,
                     uint32_t* list) {

@@ -15,6 +15,11 @@ inline constexpr uint32_t kPanelMaskBytes = kPanelRows / 8;
 
 constexpr uint32_t Panels(uint32_t rows) { return CeilDiv(rows, kPanelRows); }
 
+// Whether `count` panels from `first_row` on are many, and in each of a sample of them some mask
+// allows a row. Then hardly any could be skipped, and finding those would take longer than reading
+// them does.
+bool LooksDense(std::span<const Bytes> masks, uint32_t first_row, uint32_t count);
+
 // Of `count` panels from `first_row` on, finds those in which any mask allows a row. Writes their
 // first rows to `list`, which has room for all, and returns how many they are.
 uint32_t ListPanels(std::span<const Bytes> masks, uint32_t first_row, uint32_t count,

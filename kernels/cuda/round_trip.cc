@@ -138,6 +138,7 @@ void RoundTrip::Add(Work work, std::span<Column> columns) {
 
 const uint32_t* RoundTrip::SkipMaskedPanels(std::span<const Bytes> masks, Job& job) {
   const uint32_t panels = Panels(job.rows);
+  if (LooksDense(masks, job.base_row, panels)) return nullptr;
   auto* const list = lane_.input.Take<uint32_t>(panels);
   const uint32_t listed = ListPanels(masks, job.base_row, panels, list);
   if (listed == panels) return nullptr;

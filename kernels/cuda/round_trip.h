@@ -69,8 +69,8 @@ class RoundTrip {
     std::span<const Candidate> candidates;
   };
 
-  // Leaves out the panels that no mask allows, and returns the list of the rest if there are any
-  // such.
+  // Leaves out the panels that no mask allows, and returns the list of the rest. Null if it leaves
+  // out none.
   const uint32_t* SkipMaskedPanels(std::span<const Bytes> masks, Job& job);
   const uint8_t* AddMask(Bytes mask, const Job& job, const uint32_t* list);
   VectorView PlaceVector(Transfer& transfer);

@@ -317,7 +317,7 @@ TEST_P(SearchTest, PinnedMemoryGivesTheSameResultsAlignedOrNot) {
 
 // What follows each mask would allow every row.
 TEST_P(SearchTest, PinnedMasksGiveTheSameRowsAlignedOrNot) {
-  constexpr uint32_t kM = 300'070;
+  constexpr uint32_t kM = 600'070;
   const SharedPages pages;
   const MutableBytes region = pages.bytes;
   ASSERT_OK_AND_ASSIGN(const std::shared_ptr<void> pin, backend().PinHostMemory(region));
@@ -327,13 +327,14 @@ TEST_P(SearchTest, PinnedMasksGiveTheSameRowsAlignedOrNot) {
       {},
       MaskOf(kM, [&](uint32_t) { return random() % 2 == 0; }),
       MaskOf(kM, [](uint32_t row) { return row % 128 == 5 || row + 40 > kM; }),
+      MaskOf(kM, [](uint32_t row) { return row % 128 == 5 && row != 12'805; }),
       MaskOf(kM - 50, [](uint32_t row) { return row % 128 == 5; }),
       MaskOf(kM / 2, [](uint32_t row) { return row % 128 == 5; }),
       MaskOf(kM, [](uint32_t row) { return row % 256 == 5; })};
   const Query unmasked{&weight, 0, RandomVector(16, 1), FloatType::kF32, 1};
   const Answer unmasked_answer = RunAlone(unmasked);
   for (const std::vector<uint8_t>& mask : masks) {
-    Query query{&weight, 0, RandomVector(16, 2), FloatType::kF32, 3000, mask};
+    Query query{&weight, 0, RandomVector(16, 2), FloatType::kF32, 5000, mask};
     const Answer expected = RunAlone(query);
     for (const size_t skew : {0, 1, 8}) {
       SCOPED_TRACE(testing::Message() << "mask " << &mask - masks << " at " << skew);

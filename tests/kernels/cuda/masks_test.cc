@@ -43,5 +43,21 @@ TEST(MasksTest, JustThePanelsWithAnAllowedRowAreListed) {
   }
 }
 
+TEST(MasksTest, OnlyALargeMaskWithHardlyAnyEmptyPanelsLooksDense) {
+  constexpr uint32_t kPanels = 31'250;
+  const auto looks_dense = [](uint32_t count, const auto& is_empty) {
+    std::vector<uint8_t> mask(size_t{count + 3} * kPanelMaskBytes);
+    for (size_t i = 0; i < count; ++i) mask[(i + 3) * kPanelMaskBytes + i % 16] = !is_empty(i);
+    const Bytes masks[] = {{}, mask};
+    return LooksDense(masks, 3 * kPanelRows, count);
+  };
+  EXPECT_TRUE(looks_dense(kPanels, [](size_t) { return false; }));
+  EXPECT_FALSE(looks_dense(4000, [](size_t) { return false; }));
+  for (size_t first = 0; first < kPanels - 625; first += 307)
+    EXPECT_FALSE(looks_dense(kPanels, [&](size_t i) { return i - first < 625; })) << first;
+  for (size_t period = 2; period <= 16; ++period)
+    EXPECT_FALSE(looks_dense(kPanels, [&](size_t i) { return i % period == 1; })) << period;
+}
+
 }  // namespace
 }  // namespace gemvd::cuda
