@@ -33,6 +33,8 @@ ROUNDS = 3
 # Calls take turns among this many routings, so that none finds its experts in the GPU's L2.
 ROUTINGS = 32
 CLIENTS = 16
+CLIENT_ROUNDS = 5
+MARGIN_SECONDS = 0.03
 
 Array = NDArray[Any]
 # From the tokens, their experts and their weights to the results.
@@ -118,32 +120,40 @@ def medians(calls: list[Call], inputs: Iterator[tuple[Array, ...]], seconds: flo
 
 
 def tokens_a_second(
-    address: str, layer: Layer, tokens: int, seconds: float, barrier: Any, seed: int
-) -> float:
+    address: str, layers: list[Layer], seconds: float, barrier: Any, number: int
+) -> Array:
+    """One client's, by layer, round, and whether all clients call or only the first."""
+    rates = np.zeros((len(layers), CLIENT_ROUNDS, 2))
+    # Opening or closing a channel pins or unpins memory, which stalls the GPU for the others.
     with Client(address) as client:
-        call, inputs = gemvd_call(client, layer), layer.inputs(tokens, skewed=False, seed=seed)
-        call(*next(inputs))
-        barrier.wait(60)
-        start, calls = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < seconds:
+        for place in np.ndindex(*rates.shape):
+            layer, alone = layers[place[0]], place[2]
+            tokens = CLIENTS if alone else 1
+            call, inputs = gemvd_call(client, layer), layer.inputs(tokens, False, seed=number)
             call(*next(inputs))
-            calls += 1
-    return calls * tokens / elapsed
+            barrier.wait(60)
+            # All begin before the count does, and go on until after it.
+            start = time.perf_counter() + MARGIN_SECONDS
+            end = start + seconds
+            calls = 0
+            while not (alone and number) and (now := time.perf_counter()) < end + MARGIN_SECONDS:
+                call(*next(inputs))
+                calls += start <= now < end
+            rates[place] = calls * tokens / seconds
+            barrier.wait(60)
+    return rates
 
 
 def compare_clients(address: str, layers: list[Layer], seconds: float) -> None:
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(CLIENTS, context) as pool:
-        for layer in layers:
-            rates = []
-            for clients in (CLIENTS, 1):
-                arguments = (address, layer, CLIENTS // clients, seconds, manager.Barrier(clients))
-                run = functools.partial(tokens_a_second, *arguments)
-                rates.append(sum(pool.map(run, range(clients))))
-            print(
-                f"{layer}: {CLIENTS} clients of 1 token reach {rates[0]:,.0f} tokens/s, "
-                f"{rates[0] / rates[1]:.0%} of one client of {CLIENTS} ({rates[1]:,.0f})"
-            )
+        run = functools.partial(tokens_a_second, address, layers, seconds, manager.Barrier(CLIENTS))
+        rates = np.sum(list(pool.map(run, range(CLIENTS))), axis=0)
+    for layer, (many, one) in zip(layers, np.median(rates, axis=1)):
+        print(
+            f"{layer}: {CLIENTS} clients of 1 token reach {many:,.0f} tokens/s, "
+            f"{many / one:.0%} of one client of {CLIENTS} ({one:,.0f})"
+        )
 
 
 def main() -> None:
@@ -177,7 +187,7 @@ def main() -> None:
                 ours, *theirs = medians(calls, inputs, options.seconds)
                 baseline = "".join(f" {us:9.0f} {ours / us:6.2f}" for us in theirs)
                 print(f"{layer!s:16} {routing:7} {tokens:>6} {ours:9.0f}{baseline}", flush=True)
-        compare_clients(address, layers, 2 * options.seconds)
+        compare_clients(address, layers, options.seconds)
 
 
 if __name__ == "__main__":

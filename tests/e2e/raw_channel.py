@@ -11,7 +11,7 @@ import numpy as np
 from processes import PATIENCE_SECONDS
 from wire import F32, gemv_request, pb
 
-POSTED, COMPLETED, CLIENT_ASLEEP = 0, 256, 384
+POSTED, COMPLETED, CLIENT_ASLEEP, SPIN_US = 0, 256, 384, 512
 REQUESTS, COMPLETIONS, HEAP = 4096, 132 << 10, 148 << 10
 CANCEL, GEMV = 1, 2
 NEEDS_ROOM = 1 << 16

@@ -12,7 +12,7 @@ import gemvd_client
 import numpy as np
 import pytest
 from processes import GEMVCTL, wait_until
-from raw_channel import CANCEL, COMPLETED, HEAP, POSTED, RawChannel, dial, offer_of
+from raw_channel import CANCEL, COMPLETED, HEAP, POSTED, SPIN_US, RawChannel, dial, offer_of
 from reference import check_reply, random_vectors, random_weight
 from wire import BF16, F16, F32, bearer, fails_with, gemv_request, pb
 
@@ -319,6 +319,22 @@ def test_client_killed_at_any_moment_leaks_nothing(start):
             assert np.array_equal(neighbour.gemv("w", x), expected)
     expect_nothing_held(server)
     wait_until(lambda: open_files(server) <= before)
+
+
+@pytest.mark.parametrize(("spinning", "polling"), [(0, 0), (1, 4), (2, 8)])
+def test_clients_poll_only_while_few_channels_are_busy(start, spinning, polling):
+    server = start(f"--shm_spinning={spinning}", "--max_batch=10", HOLD)
+    with contextlib.ExitStack() as stack:
+        channels = [stack.enter_context(channel_to(server)) for _ in range(10)]
+        # Twice, since those that have finished must no longer count.
+        for _ in range(2):
+            for queued, channel in enumerate(channels, 1):
+                channel.post(**channel.prepare(REQUEST))
+                if channel is not channels[-1]:
+                    wait_for_depth(server, queued)
+            assert [channel.completion()[1] for channel in channels] == [0] * 10
+            told = [channel.get(SPIN_US) > 0 for channel in channels]
+            assert told == [True] * polling + [False] * (10 - polling)
 
 
 def test_a_hundred_idle_channels_never_wake(start):

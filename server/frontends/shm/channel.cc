@@ -197,7 +197,6 @@ Channel::State Channel::ReadOne() {
 }
 
 Channel::State Channel::Submit(const shm::Request& entry) {
-  SetSpinning(true);
   Requests arrived;
   Request& request = arrived.emplace_back(*this, entry);
   request.place = arrived.begin();
@@ -209,8 +208,9 @@ Channel::State Channel::Submit(const shm::Request& entry) {
   {
     const MutexLock lock(mutex_);
     running_.splice(running_.end(), arrived);
-    ++in_flight_;
+    if (in_flight_++ == 0) context_.polling.NoteBusy();
   }
+  ChoosePolling();
   if (!fields.ok()) {
     request.OnDone(fields.status(), nullptr);
     return authorized.ok() ? State::kServing : State::kFinishing;
@@ -240,7 +240,7 @@ void Channel::Complete(Requests::iterator request, const shm::Completion& comple
   Requests done;
   const MutexLock lock(mutex_);
   done.splice(done.end(), running_, request);
-  --in_flight_;
+  if (--in_flight_ == 0) context_.polling.NoteIdle();
   header().completions[completed_ % shm::kMaxInFlight] = completion;
   shm::Post(header().completion_counters, ++completed_, socket_.get());
   if (std::exchange(wake_on_completion_, false)) Wake();
@@ -278,16 +278,17 @@ bool Channel::Sleep(uint32_t seen) {
   return cause != shm::Awakening::kHangUp;
 }
 
+void Channel::ChoosePolling() {
+  SetSpinning(context_.polling.ThreadsPoll());
+  // It stays after the request, as the client's next one will most likely find the same.
+  const uint32_t spin_us = context_.polling.ClientsPoll() ? kSpinTime.count() : 0;
+  if (header().spin_us != spin_us) header().spin_us = spin_us;
+}
+
 void Channel::SetSpinning(bool spinning) {
   if (spinning == spinning_) return;
-  if (spinning) {
-    spinning_ = context_.spin_permits.try_acquire();
-    header().spin_us = spinning_ ? kSpinTime.count() : 0;
-  } else {
-    // `spin_us` stays, as the client's next call will most likely get a permit again.
-    spinning_ = false;
-    context_.spin_permits.release();
-  }
+  if (spinning_) context_.polling.ReturnPermit();
+  spinning_ = spinning && context_.polling.TakePermit();
 }
 
 }  // namespace gemvd

@@ -12,7 +12,6 @@
 #include <list>
 #include <memory>
 #include <optional>
-#include <semaphore>
 #include <string_view>
 
 #include <absl/status/status.h>
@@ -20,6 +19,7 @@
 #include "base/mutex.h"
 #include "base/posix.h"
 #include "server/engine/engine.h"
+#include "server/frontends/shm/polling.h"
 #include "server/frontends/shm/region.h"
 #include "server/frontends/shm/request_reader.h"
 #include "server/frontends/shm/tickets.h"
@@ -34,8 +34,7 @@ struct ChannelContext {
   RequestCounters& gemv_requests;
   RequestCounters& feed_forward_requests;
   RegionBudget regions;
-  // A channel holds one of these while its thread and its client may poll.
-  std::counting_semaphore<> spin_permits;
+  PollingPolicy polling;
 };
 
 // Answers a redeemed ticket. `region` goes with OK.
@@ -78,6 +77,7 @@ class Channel {
   bool AwaitRequest();
   bool AwaitCompletion(bool (Channel::*done)() const);
   bool Sleep(uint32_t seen);
+  void ChoosePolling();
   void SetSpinning(bool spinning);
 
   // Any thread calls this, once for each request, and it destroys that.

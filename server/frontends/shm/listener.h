@@ -32,7 +32,7 @@ class ShmListener {
     uint64_t budget_bytes = uint64_t{4} << 30;
     // Each takes a thread and two descriptors.
     uint32_t max_channels = 256;
-    // How many channels may poll at a time, each on two cores. Zero: all sides always sleep.
+    // PollingPolicy's `pairs`. Zero: all sides always sleep.
     uint32_t max_spinning = 0;
   };
 

@@ -1,0 +1,43 @@
+// Decides which sides of the channels poll rather than sleep. Polling spares a wake-up, which costs
+// more than a GPU's kernel does, but it takes a core. By the channels that have requests in flight:
+//
+//   up to `pairs`         a channel's thread and its client poll
+//   up to 4 * `pairs`     only the client does, so that a lane need not wake a batch's clients
+//   more                  both sleep
+//
+// With 16 busy clients on 16 cores, the middle step raises their tokens a second by a quarter.
+// Thread-safe.
+
+#ifndef GEMVD_SERVER_FRONTENDS_SHM_POLLING_H_
+#define GEMVD_SERVER_FRONTENDS_SHM_POLLING_H_
+
+#include <atomic>
+#include <cstdint>
+#include <semaphore>
+
+namespace gemvd {
+
+class PollingPolicy {
+ public:
+  explicit PollingPolicy(uint32_t pairs) : pairs_(pairs), permits_(pairs) {}
+
+  // A channel has got its first request in flight, or lost its last.
+  void NoteBusy() { ++busy_; }
+  void NoteIdle() { --busy_; }
+
+  bool ClientsPoll() const { return busy_ <= 4 * pairs_; }
+  bool ThreadsPoll() const { return busy_ <= pairs_; }
+
+  // A channel's thread polls only while it holds a permit, since it also does so when idle.
+  bool TakePermit() { return permits_.try_acquire(); }
+  void ReturnPermit() { permits_.release(); }
+
+ private:
+  const uint32_t pairs_;
+  std::atomic<uint32_t> busy_ = 0;
+  std::counting_semaphore<> permits_;
+};
+
+}  // namespace gemvd
+
+#endif  // GEMVD_SERVER_FRONTENDS_SHM_POLLING_H_
