@@ -1,5 +1,5 @@
 # These are plain C++, so they are built and tested with or without the toolkit.
-gemvd_library(gemvd_cuda_plan SOURCES card.cc masks.cc plan.cc PUBLIC gemvd_backend)
+gemvd_library(gemvd_cuda_plan SOURCES card.cc grouped_plan.cc masks.cc plan.cc PUBLIC gemvd_backend)
 gemvd_library(gemvd_result_pool SOURCES result_pool.cc PUBLIC gemvd_nvfp4)
 
 if(NOT CMAKE_CUDA_COMPILER)

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "kernels/cuda/grouped_plan.h"
 #include "kernels/nvfp4/scan.h"
 
 namespace gemvd::cuda {
@@ -109,43 +110,44 @@ void FeedForwardTrip::Place(std::span<const RoutedToken> tokens) {
   });
 }
 
-// Each product has a block that converts x for it. A few such blocks read x from the host. Where
-// there are more than one launch can describe, x first comes over once.
+// With few products, each has a block that converts x from the host for it. Where there are more
+// than one launch can describe, each x is converted once, and its products gather it from there.
 absl::Status FeedForwardTrip::LaunchUp(std::span<const RoutedToken> tokens) {
   size_t count = 0;
   for (const SlotPlaces& places : slots_) count += places.slot->block->gate != nullptr ? 2 : 1;
   const bool from_host = count <= ConversionTable::kMaxConversions;
 
   products_.clear();
-  factors_.clear();
+  product_tokens_.clear();
   conversions_.clear();
   const SlotPlaces* places = slots_.data();
   for (size_t i = 0; i < tokens.size(); ++i) {
     if (tokens[i].slots.empty()) continue;
+    TokenPlaces& token = tokens_[i];
     VectorView x = tokens[i].x;
-    x.values = {tokens_[i].x, x.values.size()};
+    x.values = {token.x, x.values.size()};
     if (!from_host) {
-      auto* const on_device = lane_.scratch.Take<uint8_t>(x.values.size());
-      AddCopy(x.values, on_device, conversions_);
-      x.values = {on_device, x.values.size()};
+      const uint32_t k = x.values.size() / SizeOf(x.float_type);
+      token.converted = lane_.scratch.Take<uint8_t>(ConvertedBytes(k));
+      conversions_.push_back(ConversionAlone(x, k, token.converted, token.factor));
     }
-    factors_.push_back(tokens_[i].factor);
     for (const ExpertSlot& slot : tokens[i].slots)
       AddUpProducts(slot, x, places++->sums, products_);
-    factors_.resize(products_.size(), nullptr);
+    product_tokens_.resize(products_.size(), i);
   }
 
   if (from_host) {
     ScheduleProducts([&](uint32_t product, const Conversion& conversion) {
-      conversions_.emplace_back(conversion).factor_to = factors_[product];
+      conversions_.emplace_back(conversion).factor_to = tokens_[product_tokens_[product]].factor;
     });
   }
   RETURN_IF_ERROR(Convert(conversions_, lane_.gpu(), lane_.stream(), /*overlap=*/false));
   if (!from_host) {
     const std::span list(lane_.input.Take<ListedConversion>(count), count);
-    ScheduleProducts([&](uint32_t product, const Conversion& conversion) {
-      list[product] = {.conversion = conversion};
-      list[product].conversion.factor_to = factors_[product];
+    ScheduleProducts([&](uint32_t product, Conversion conversion) {
+      conversion.values = tokens_[product_tokens_[product]].converted;
+      conversion.type = Conversion::Type::kConverted;
+      list[product] = {conversion};
     });
     RETURN_IF_ERROR(LaunchListed(list));
   }
@@ -180,7 +182,7 @@ absl::Status FeedForwardTrip::LaunchSums(size_t tokens) const {
                       lane_.stream());
 }
 
-void FeedForwardTrip::ScheduleProducts(absl::FunctionRef<void(uint32_t, const Conversion&)> visit) {
+void FeedForwardTrip::GroupProducts() {
   works_.clear();
   for (std::span<const uint32_t> group : GroupByMatrix(products_, order_)) {
     const Product& first = products_[group.front()];
@@ -191,27 +193,54 @@ void FeedForwardTrip::ScheduleProducts(absl::FunctionRef<void(uint32_t, const Co
     }
   }
   ChooseKernels(works_, lane_.gpu().limits);
+}
 
+void FeedForwardTrip::ScheduleProducts(absl::FunctionRef<void(uint32_t, const Conversion&)> visit) {
+  GroupProducts();
   const uint32_t* index = order_.data();
-  for (const Work& work : works_) {
+  const auto place = [&](const Work& work) {
     Job job = work.ToJob();
     job.memory = lane_.scratch.Take<uint8_t>(job.list_offset());
-    schedule_.Add(work.kernel, job);
-    report_.weight_bytes_read += work.weight->shape().matrix_bytes();
     for (uint32_t i = 0; i < work.vector_count; ++i, ++index) {
       const Product& product = products_[*index];
       const Output output{.c = product.c.data(), .type = OutputType::kF32};
       visit(*index, work.ToConversion(job, i, product.vector, output, /*factor_to=*/nullptr));
     }
+    return job;
+  };
+
+  for (auto first = works_.cbegin(); first != works_.cend();) {
+    const std::span<const Work> stack(
+        first, std::find_if(first, works_.cend(),
+                            [&](const Work& work) { return work.weight != first->weight; }));
+    first += stack.size();
+    report_.weight_bytes_read += stack.size() * stack.front().weight->shape().matrix_bytes();
+    uint32_t jobs = 0;
+    for (const Work& work : stack) jobs += CeilDiv(work.vector_count, kGroupVectors);
+    if (!SuitsGroupedKernel(stack.front().ToJob(), stack.size(), jobs, lane_.gpu().limits)) {
+      for (const Work& work : stack) schedule_.Add(work.kernel, place(work));
+      continue;
+    }
+    jobs_.clear();
+    for (Work work : stack) {
+      for (uint32_t left = work.vector_count; left > 0; left -= work.vector_count) {
+        work.vector_count = std::min(left, kGroupVectors);
+        jobs_.push_back(place(work));
+      }
+    }
+    schedule_.AddGrouped(jobs_);
   }
 }
 
 absl::Status FeedForwardTrip::LaunchListed(std::span<const ListedConversion> list) const {
+  uint32_t threads = 0;
+  for (const ListedConversion& listed : list)
+    threads = std::max(threads, BusyThreads(listed.conversion));
   // An SM holds two full blocks. Smaller ones start sooner, which saves 5% of a layer of small
   // experts with 64 tokens on an H200.
-  const bool all_start = list.size() <= size_t{2} * lane_.gpu().limits.sms;
+  if (list.size() > size_t{2} * lane_.gpu().limits.sms) threads = RoundUp(threads / 2, kWarpSize);
   const LaunchShape shape{.blocks = static_cast<uint32_t>(list.size()),
-                          .threads = all_start ? kConvertThreads : kConvertThreads / 2,
+                          .threads = threads,
                           .overlap = lane_.gpu().overlaps_launches};
   const ListedConversion* const first = list.data();
   return cuda::Launch(ConvertListedKernel(), shape, static_cast<const void*>(&first),

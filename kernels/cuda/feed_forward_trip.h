@@ -1,9 +1,9 @@
-// Takes tokens through their blocks in one trip to the GPU, on the kernels that run any product:
+// Takes tokens through their blocks in one trip to the GPU:
 //
-//   x -> [copy] -> convert -> gate and up products -> activate and convert -> down products
+//   x -> convert -> [gather] -> gate and up products -> activate and convert -> down products
 //     -> add each token's slots -> y
 //
-// Each expert is one job, whose vectors are the slots that reach it. The host plans a step while
+// An expert's vectors are the slots that reach it. The host plans a step while
 // the GPU runs the one before. Not thread-safe. `lane` must outlive it.
 
 #ifndef GEMVD_KERNELS_CUDA_FEED_FORWARD_TRIP_H_
@@ -43,6 +43,8 @@ class FeedForwardTrip {
     uint8_t* y;
     // Receives NaN if x is not finite.
     double* factor;
+    // On the device: x as Conversion::Type::kConverted, if it is converted by itself.
+    uint8_t* converted = nullptr;
   };
   // Likewise for a slot, on the device.
   struct SlotPlaces {
@@ -60,6 +62,8 @@ class FeedForwardTrip {
   absl::Status LaunchSums(size_t tokens) const;
   // Schedules products_, and calls visit(index of a product, the conversion of its vector).
   void ScheduleProducts(absl::FunctionRef<void(uint32_t, const Conversion&)> visit);
+  // Fills works_ and order_ from products_.
+  void GroupProducts();
   absl::Status LaunchListed(std::span<const ListedConversion> list) const;
   absl::Status LaunchProducts();
   void Deliver(std::span<const RoutedToken> tokens, uint32_t first_token);
@@ -73,9 +77,11 @@ class FeedForwardTrip {
   std::vector<TokenPlaces> tokens_;
   std::vector<SlotPlaces> slots_;
   std::vector<Product> products_;
-  std::vector<double*> factors_;
+  // For each gate or up product: its token.
+  std::vector<uint32_t> product_tokens_;
   std::vector<uint32_t> order_;
   std::vector<Work> works_;
+  std::vector<Job> jobs_;
   std::vector<Conversion> conversions_;
 };
 

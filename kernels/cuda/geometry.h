@@ -1,5 +1,5 @@
-// The shape of the three kernels' thread blocks and of their shared memory, which the host needs in
-// order to choose and launch them. Shared by host and device code.
+// The shape of the product kernels' thread blocks and of their shared memory, which the host needs
+// in order to choose and launch them. Shared by host and device code.
 
 #ifndef GEMVD_KERNELS_CUDA_GEOMETRY_H_
 #define GEMVD_KERNELS_CUDA_GEOMETRY_H_
@@ -97,6 +97,16 @@ constexpr uint32_t PassBytes(uint32_t vectors, uint32_t units) {
 constexpr uint32_t RingBytes(uint32_t depth) { return depth * kUnitBytes; }
 
 }  // namespace scan
+
+// | each warp's ring | the memory of the block's jobs |
+namespace grouped {
+
+// More would leave no registers for the conversions that run beside the block.
+inline constexpr uint32_t kMaxWarps = 20;
+inline constexpr uint32_t kDepth = 4;
+inline constexpr uint32_t kRingBytes = kDepth * kUnitBytes;
+
+}  // namespace grouped
 
 struct KernelShape {
   enum class Family : uint8_t { kNarrow, kWide, kScan };

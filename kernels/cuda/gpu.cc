@@ -87,7 +87,7 @@ absl::Status UseKernels(const KernelSet& kernels, Gpu& gpu) {
         SelectKernel(kGroupMaxima), SelectKernel(kUnrounded), SelectKernel(kCandidates)}) {
     RETURN_IF_CUDA_ERROR(prefer_shared_memory(kernel));
   }
-  std::vector<const void*> products = {kernels.rescore};
+  std::vector<const void*> products = {kernels.rescore, kernels.grouped};
   for (uint32_t index = 0; index < kKernelCount; ++index) {
     gpu.limits.missing_kernels[index] = kernels.gemv[index] == nullptr;
     if (kernels.gemv[index] != nullptr) products.push_back(kernels.gemv[index]);

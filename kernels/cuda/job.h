@@ -92,7 +92,10 @@ struct Job {
   // Every vector can do with OutputType::kGroupMaxima, which is all that the scan kernel gives.
   bool only_maxima;
 
-  constexpr size_t vectors_offset() const { return RoundUp(vector_count * sizeof(Output), 128); }
+  static constexpr size_t VectorsOffset(uint32_t vector_count) {
+    return RoundUp(vector_count * sizeof(Output), 128);
+  }
+  constexpr size_t vectors_offset() const { return VectorsOffset(vector_count); }
   constexpr size_t list_offset() const {
     return vectors_offset() + size_t{vector_count} * VectorBytes(units);
   }
@@ -143,11 +146,50 @@ struct JobTable {
 };
 static_assert(sizeof(JobTable) <= 4096, "the limit on kernel parameters of older drivers");
 
+// A whole matrix without pages, times up to kGroupVectors.
+struct GroupedJob {
+  const uint8_t* tiles;
+  const float* bias;  // Null for zeros.
+  // Of its Job::memory, from the table's.
+  uint32_t offset;
+  uint32_t vector_count;
+};
+
+// The work of one launch of the grouped kernel: jobs of one shape.
+struct GroupedTable {
+  static constexpr uint32_t kMaxJobs = 168;
+
+  struct Offsets {
+    uint32_t begin;
+    uint32_t end;
+  };
+
+  // That of each job, one after another.
+  const uint8_t* memory;
+  uint32_t job_count;
+  uint32_t rows;
+  uint32_t units;
+  SumOrder order;
+  // After the last comes one with only an offset.
+  GroupedJob jobs[kMaxJobs + 1];
+
+  // Tiles are counted through all jobs.
+  constexpr uint32_t tile_count() const { return job_count * Tiles(rows); }
+  constexpr uint32_t FirstTile(uint32_t block, uint32_t blocks) const {
+    return block * (tile_count() / blocks) + std::min(block, tile_count() % blocks);
+  }
+  constexpr Offsets MemoryOfTiles(uint32_t begin, uint32_t end) const {
+    return {jobs[begin / Tiles(rows)].offset, jobs[CeilDiv(end, Tiles(rows))].offset};
+  }
+};
+static_assert(sizeof(GroupedTable) <= 4096, "as for JobTable");
+
 // One vector's way from the bytes that the caller gave to FP16 in a job.
 struct Conversion {
   // kBytes is no vector: it copies `k` bytes, a multiple of 16, from `values` to `to`. For
   // kHidden, `values` are the sums that a ListedConversion's nonlinearity turns into the vector.
-  enum class Type : uint8_t { kNvfp4, kF16, kBF16, kF32, kBytes, kHidden };
+  // For kConverted, they are the memory of a job that has just this vector, with a factor of 1.
+  enum class Type : uint8_t { kNvfp4, kF16, kBF16, kF32, kBytes, kHidden, kConverted };
 
   // In memory that the device can read. The values are aligned to 16 bytes.
   const uint8_t* values;

@@ -51,6 +51,8 @@ struct KernelSet {
   const char* name;
   const void* repack;
   const void* rescore;
+  // Takes a GroupedTable.
+  const void* grouped;
   // One for each of kKernelShapes, or null where the set has none. They take a JobTable.
   std::array<const void*, kKernelCount> gemv;
 };

@@ -3,6 +3,7 @@
 #include <span>
 #include <utility>
 
+#include "kernels/cuda/grouped_plan.h"
 #include "kernels/cuda/plan.h"
 
 namespace gemvd::cuda {
@@ -19,8 +20,24 @@ void Schedule::Add(const KernelChoice& kernel, Job job) {
   jobs_[kernel.index][kernel.split].push_back(job);
 }
 
+void Schedule::AddGrouped(std::span<const Job> jobs) {
+  while (!jobs.empty()) {
+    auto& [table, plan] = grouped_.emplace_back();
+    plan = PlanGroupedLaunch(jobs, gpu_.limits, table);
+    jobs = jobs.subspan(table.job_count);
+  }
+}
+
 absl::Status Schedule::Launch(cudaStream_t stream, bool overlap) const {
   uint32_t launches = 0;
+  for (const auto& [table, plan] : grouped_) {
+    const LaunchShape shape{.blocks = plan.blocks,
+                            .threads = plan.threads,
+                            .shared_bytes = plan.shared_bytes,
+                            .overlap = gpu_.overlaps_launches && (overlap || launches > 0)};
+    RETURN_IF_ERROR(cuda::Launch(gpu_.kernels.grouped, shape, &table, stream));
+    ++launches;
+  }
   // From the most vectors to the fewest. A narrow launch can run beside the one ahead, which so
   // does not end alone with its few long items. That saves 2 to 4% of a skewed layer of experts.
   for (uint32_t index = kKernelCount; index-- > 0;) {
@@ -62,6 +79,7 @@ void Schedule::Clear() {
   for (auto& whole_and_split : jobs_) {
     for (std::vector<Job>& jobs : whole_and_split) jobs.clear();
   }
+  grouped_.clear();
   last_footprint_ = std::exchange(footprint_, {});
 }
 

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include <absl/status/status.h>
@@ -22,6 +23,8 @@ class Schedule {
   Schedule(const Gpu& gpu, float* slice_sums) : gpu_(gpu), slice_sums_(slice_sums) {}
 
   void Add(const KernelChoice& kernel, Job job);
+  // Jobs that suit the grouped kernel together, as PlanGroupedLaunch takes them.
+  void AddGrouped(std::span<const Job> jobs);
 
   // With `overlap`, the first kernel may start before the one ahead of it ends. The rest always
   // may.
@@ -39,6 +42,11 @@ class Schedule {
     friend bool operator==(const Footprint&, const Footprint&) = default;
   };
 
+  struct GroupedLaunch {
+    GroupedTable table;
+    LaunchPlan plan;
+  };
+
   // `launches` counts those of this schedule so far.
   absl::Status Launch(const KernelChoice& kernel, cudaStream_t stream, bool overlap,
                       uint32_t& launches) const;
@@ -49,6 +57,7 @@ class Schedule {
   Footprint last_footprint_;
   // By the two fields of KernelChoice.
   std::array<std::array<std::vector<Job>, 2>, kKernelCount> jobs_;
+  std::vector<GroupedLaunch> grouped_;
 };
 
 }  // namespace gemvd::cuda

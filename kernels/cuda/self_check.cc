@@ -8,6 +8,7 @@
 #include <absl/strings/str_format.h>
 
 #include "base/status_macros.h"
+#include "kernels/cuda/grouped_plan.h"
 #include "kernels/cuda/selection.h"
 #include "kernels/cuda/work.h"
 #include "kernels/feed_forward_reference.h"
@@ -128,17 +129,23 @@ absl::StatusOr<std::unique_ptr<ResidentWeight>> LoadWeight(Backend& backend,
                       host.bias);
 }
 
-// One square weight serves as gate, up and down.
-absl::Status CheckFeedForward(Backend& backend, Lane& lane) {
-  const HostWeight host = RandomWeight({.m = 48, .k = 48, .l = 2}, /*seed=*/1);
-  ASSIGN_OR_RETURN(const auto weight, LoadWeight(backend, host));
-  const FeedForwardBlock block{weight.get(), weight.get(), weight.get(), {Gating::kSeparate}};
-  const ExpertSlot slots[] = {{&block, 1, 0.75F}, {&block, 0, -2}};
-  const HostVector x = RandomFloatVector(host.shape.k, /*seed=*/2, FloatType::kF16);
-  std::vector<uint8_t> y(host.shape.m * SizeOf(kResultType));
+// One token that goes to every expert. One weight serves as both gate and up.
+absl::Status CheckFeedForward(uint32_t experts, uint32_t hidden, Backend& backend, Lane& lane) {
+  constexpr uint32_t kWidth = 48;
+  const HostWeight host_up = RandomWeight({hidden, kWidth, experts}, /*seed=*/1);
+  const HostWeight host_down = RandomWeight({kWidth, hidden, experts}, /*seed=*/2);
+  ASSIGN_OR_RETURN(const auto up, LoadWeight(backend, host_up));
+  ASSIGN_OR_RETURN(const auto down, LoadWeight(backend, host_down));
+  const FeedForwardBlock block{up.get(), up.get(), down.get(), {Gating::kSeparate}};
+  std::vector<ExpertSlot> slots(experts);
+  for (uint32_t i = 0; i < experts; ++i) slots[i] = {&block, i, i % 2 == 0 ? -2 : 0.75F};
+  const HostVector x = RandomFloatVector(kWidth, /*seed=*/2, FloatType::kF16);
+  std::vector<uint8_t> y(kWidth * SizeOf(kResultType));
   const RoutedToken token{.x = x.view(), .slots = slots, .y_type = kResultType, .y = y};
   RETURN_IF_ERROR(lane.RunFeedForward({&token, 1}).status());
-  return CheckOutput(token, [&](const ResidentWeight&) -> const HostWeight& { return host; });
+  return CheckOutput(token, [&](const ResidentWeight& weight) -> const HostWeight& {
+    return &weight == up.get() ? host_up : host_down;
+  });
 }
 
 }  // namespace
@@ -155,7 +162,11 @@ absl::Status SelfCheck(Backend& backend, const DeviceLimits& device, CudaLane& l
     if (shape.m <= kPanelRows) RETURN_IF_ERROR(checks.CheckKernels(device, lane));
     RETURN_IF_ERROR(checks.CheckTopRows(device, lane));
   }
-  return CheckFeedForward(backend, lane);
+  RETURN_IF_ERROR(CheckFeedForward(/*experts=*/2, /*hidden=*/48, backend, lane));
+  // Enough for the grouped kernel.
+  constexpr uint32_t kExperts = 40;
+  const uint32_t tiles = CeilDiv(kMinGroupedTiles * device.sms, kExperts);
+  return CheckFeedForward(kExperts, tiles * kTileRows, backend, lane);
 }
 
 }  // namespace gemvd::cuda

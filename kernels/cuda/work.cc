@@ -85,6 +85,28 @@ void AddCopy(Bytes from, uint8_t* to, std::vector<Conversion>& conversions) {
   }
 }
 
+Conversion ConversionAlone(const VectorView& vector, uint32_t k, uint8_t* memory,
+                           double* factor_to) {
+  return {.values = vector.values.data(),
+          .to = memory + Job::VectorsOffset(1),
+          .output_to = reinterpret_cast<Output*>(memory),
+          .factor_to = factor_to,
+          .output = {.factor = 1},
+          .k = k,
+          .pass_count = 1,
+          .type = TypeOf(vector)};
+}
+
+uint32_t BusyThreads(const Conversion& conversion) {
+  using enum Conversion::Type;
+  const Conversion::Type type = conversion.type;
+  // What a thread takes at a time.
+  const uint32_t each = type == kF32 || type == kHidden    ? 4
+                        : type == kNvfp4 || type == kBytes ? 16
+                                                           : 8;
+  return std::min(RoundUp(conversion.k / each, kWarpSize), kConvertThreads);
+}
+
 absl::Status Convert(std::span<const Conversion> conversions, const Gpu& gpu, cudaStream_t stream,
                      bool overlap) {
   while (!conversions.empty()) {
@@ -92,7 +114,9 @@ absl::Status Convert(std::span<const Conversion> conversions, const Gpu& gpu, cu
     ConversionTable table{};
     std::copy_n(conversions.begin(), count, table.conversions);
     const LaunchShape shape{
-        .blocks = count, .threads = kConvertThreads, .overlap = overlap && gpu.overlaps_launches};
+        .blocks = count,
+        .threads = BusyThreads(std::ranges::max(conversions.first(count), {}, BusyThreads)),
+        .overlap = overlap && gpu.overlaps_launches};
     RETURN_IF_ERROR(Launch(ConvertKernel(), shape, &table, stream));
     overlap = true;
     conversions = conversions.subspan(count);

@@ -57,6 +57,18 @@ void ChooseKernels(std::span<Work> works, const DeviceLimits& device);
 // Appends conversions that only copy. `from` is a multiple of 16 bytes that the device can read.
 void AddCopy(Bytes from, uint8_t* to, std::vector<Conversion>& conversions);
 
+// For a vector by itself, into `memory` of ConvertedBytes, as Conversion::Type::kConverted takes
+// it.
+Conversion ConversionAlone(const VectorView& vector, uint32_t k, uint8_t* memory,
+                           double* factor_to);
+constexpr size_t ConvertedBytes(uint32_t k) {
+  return Job::VectorsOffset(1) + VectorBytes(Units(k));
+}
+
+// How many of a block's threads would have anything to do. More would only keep the product that
+// follows from starting beside it.
+uint32_t BusyThreads(const Conversion& conversion);
+
 // Launches conversions. With `overlap`, the first launch may start before the one ahead of it ends.
 absl::Status Convert(std::span<const Conversion> conversions, const Gpu& gpu, cudaStream_t stream,
                      bool overlap);

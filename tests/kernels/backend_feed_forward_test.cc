@@ -193,6 +193,23 @@ TEST_P(FeedForwardTest, EveryKernelWithRoutedAndSharedExperts) {
   }
 }
 
+// A GPU has a kernel of its own for this, which a token alone does not use.
+TEST_P(FeedForwardTest, EveryKernelWithManySmallExperts) {
+  const FeedForwardBlock routed =
+      RandomBlock({144, 240, 330, 90}, {Gating::kSeparate}, /*has_bias=*/true);
+  const FeedForwardBlock fused = RandomBlock({144, 176, 330, 90}, {Gating::kHalves});
+  const FeedForwardBlock shared = RandomBlock({144, 16, 330}, {Gating::kHalves});
+  std::vector<TestToken> tokens;
+  for (const FeedForwardBlock* block : {&routed, &fused}) {
+    for (TestToken& token : RandomTokens(*block, 19, 14)) {
+      token.slots.front().expert = 7;
+      token.slots.push_back({&shared});
+      tokens.push_back(std::move(token));
+    }
+  }
+  ExpectRightTokens(tokens, /*step=*/9);
+}
+
 TEST_P(FeedForwardTest, MixesLayersAndManyExpertsInOneBatch) {
   const FeedForwardBlock many = RandomBlock({32, 16, 5, 200}, {Gating::kInterleaved});
   const FeedForwardBlock long_rows = RandomBlock({16, 17424, 3}, {Gating::kNone});
@@ -253,6 +270,31 @@ FOR_EVERY_BACKEND(FeedForwardLargeTest);
 TEST_P(FeedForwardLargeTest, ALayerOfRealSize) {
   const FeedForwardBlock block = RandomBlock({2048, 768, 2048, 16}, {Gating::kHalves});
   ExpectRightTokens(RandomTokens(block, 20, 4), /*step=*/9);
+}
+
+// Rows of one chain, and of several in slices. The last has more experts than one launch takes.
+TEST_P(FeedForwardLargeTest, ManySmallExpertsGiveEachTokenItsBitsAlone) {
+  for (const BlockSizes sizes : {BlockSizes{2048, 768, 2048, 24}, BlockSizes{1104, 464, 777, 40},
+                                 BlockSizes{48, 80, 161, 400}}) {
+    FeedForwardBlock block =
+        RandomBlock(sizes, {Gating::kInterleaved}, /*has_bias=*/sizes.experts == 40);
+    block.weight_the_input = sizes.experts == 40;
+    for (const size_t count : {4U, sizes.experts / 2}) {
+      SCOPED_TRACE(testing::Message() << sizes.experts << " experts");
+      ExpectRightTokens(RandomTokens(block, count, 8), /*step=*/count / 4);
+    }
+  }
+}
+
+TEST_P(FeedForwardLargeTest, ATokenThatIsNotFiniteHarmsNoOtherAmongManyExperts) {
+  const FeedForwardBlock block = RandomBlock({48, 160, 320, 100}, {Gating::kHalves});
+  std::vector<TestToken> tokens = RandomTokens(block, 30, 8);
+  const std::vector<Output> clean = RunTokens(tokens);
+  StoreFloat(tokens[0].x.float_type, NAN, tokens[0].x.values, 47);
+  BatchReport report;
+  const std::vector<Output> outputs = RunTokens(tokens, &report);
+  EXPECT_THAT(report.non_finite, testing::ElementsAre(0));
+  EXPECT_TRUE(std::equal(outputs.begin() + 1, outputs.end(), clean.begin() + 1));
 }
 
 TEST_P(FeedForwardLargeTest, MoreSlotsOnOneExpertThanAJobHolds) {

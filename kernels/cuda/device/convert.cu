@@ -160,6 +160,22 @@ __device__ void CopyBytes(const Conversion& copy) {
   }
 }
 
+// Puts a vector that is already converted among those of a job.
+__device__ void Gather(const Conversion& vector) {
+  static_assert(kMatrixRowBytes == sizeof(uint4));
+  const auto* const from = reinterpret_cast<const uint4*>(vector.values + Job::VectorsOffset(1));
+  // A power of two or NaN, so the factor is what converting the vector here would give.
+  const double gain = reinterpret_cast<const Output*>(vector.values)->factor;
+#pragma unroll 4
+  for (uint32_t i = threadIdx.x; i < Units(vector.k) * kBlockPairs; i += blockDim.x) {
+    reinterpret_cast<uint4*>(vector.to)[i * vector.pass_count] = __ldcg(from + i);
+  }
+  if (threadIdx.x != 0) return;
+  Output output = vector.output;
+  output.factor *= gain;
+  *vector.output_to = output;
+}
+
 // Not inlined, as ConvertFloats would repeat every activation 64 times.
 __device__ __noinline__ uint4 HiddenPiece(Nonlinearity nonlinearity, const float* sums,
                                           uint32_t size, uint32_t piece) {
@@ -211,10 +227,10 @@ __global__ void __launch_bounds__(kConvertThreads, 2) ConvertListed(const Listed
     ConvertFloats<Type::kF32>(vector, [&](uint32_t piece) {
       return HiddenPiece(listed.nonlinearity, sums, vector.k, piece);
     });
+    PadToUnit(vector);
   } else {
-    ConvertStoredFloats(vector);
+    Gather(vector);
   }
-  PadToUnit(vector);
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <utility>
 
+#include "kernels/cuda/device/grouped.cuh"
 #include "kernels/cuda/device/narrow.cuh"
 #include "kernels/cuda/device/repack.cuh"
 #include "kernels/cuda/device/rescore.cuh"
@@ -28,6 +29,7 @@ class Kernels {
     return {name,
             reinterpret_cast<const void*>(Repack<Codec>),
             reinterpret_cast<const void*>(narrow::Rescore<Codec>),
+            reinterpret_cast<const void*>(grouped::Gemv<Codec>),
             {Gemv<kIndices>()...}};
   }
 

@@ -17,6 +17,7 @@
 
 #include "kernels/cuda/device/multipliers.cuh"
 #include "kernels/cuda/device/ptx.cuh"
+#include "kernels/cuda/device/unit_ring.cuh"
 #include "kernels/cuda/device/weight_unit.cuh"
 #include "kernels/cuda/geometry.h"
 #include "kernels/cuda/job.h"
@@ -31,59 +32,33 @@ class UnitStream {
   // The groups start at `first_row`, and are `stride` rows apart. `ring` is a shared address.
   __device__ UnitStream(const Job& job, uint32_t first_row, uint32_t stride, uint32_t ring,
                         ptx::CachePolicy policy)
-      : job_(job),
-        stride_(stride),
-        policy_(policy),
-        first_slot_(ptx::Keep(ring + LaneId() * sizeof(uint4))),
-        next_row_(first_row) {
+      : job_(job), stride_(stride), ring_(ring, policy), next_row_(first_row) {
 #pragma unroll 1
     for (uint32_t i = 0; i < kDepth; ++i) Refill();
   }
 
   __device__ void Take(WeightShare (&halves)[2]) {
-    ptx::WaitForCopiesExcept<kDepth - 1>();
-    __syncwarp();
-    const uint32_t scales = *ptx::SharedPointer<uint32_t>(slot_ + scales_offset_);
-#pragma unroll
-    for (uint32_t half = 0; half < 2; ++half) {
-      halves[half] = {*ptx::SharedPointer<uint4>(slot_ + half * kHalfUnitCodeBytes), scales, half};
-    }
-    __syncwarp();
+    ring_.Take(halves);
     Refill();
   }
 
  private:
   __device__ void Refill() {
     if (unit_ == kGroupTiles * job_.units) StartGroup();
-#pragma unroll
-    for (uint32_t offset = 0; offset < kUnitBytes; offset += kWarpSize * sizeof(uint4)) {
-      ptx::CopyAsyncWithPolicy(
-          slot_ + offset, weights_ + offset, policy_,
-          unit_ < existing_units_ && offset + LaneId() * sizeof(uint4) < kUnitBytes);
-    }
-    ptx::CommitCopies();
-    ++unit_;
-    weights_ += kUnitBytes;
-    slot_ = slot_ == first_slot_ + (kDepth - 1) * kUnitBytes ? first_slot_ : slot_ + kUnitBytes;
+    ring_.Fetch(/*wanted=*/unit_++ < existing_units_);
   }
 
   __device__ void StartGroup() {
     unit_ = existing_units_ = 0;
     if (next_row_ >= job_.rows) return;
     existing_units_ = min(kGroupTiles, Tiles(job_.rows - next_row_)) * job_.units;
-    weights_ = LocateRow(job_, next_row_).tiles + LaneId() * sizeof(uint4);
+    ring_.Seek(LocateRow(job_, next_row_).tiles);
     next_row_ += stride_;
   }
 
   const Job& job_;
   const uint32_t stride_;
-  const ptx::CachePolicy policy_;
-  // These three addresses are of this lane's bytes.
-  const uint32_t first_slot_;
-  uint32_t slot_ = first_slot_;
-  const uint8_t* weights_ = nullptr;
-  // From this lane's codes in a slot to its scales.
-  const uint32_t scales_offset_ = WeightUnit::ScalesOffset() - WeightUnit::CodesOffset(0);
+  UnitRing<kDepth> ring_;
   uint32_t next_row_;
   // In the group that is being fetched.
   uint32_t unit_ = kGroupTiles * job_.units;

@@ -1,4 +1,4 @@
-gemvd_test(cuda_plan_test SOURCES card_test.cc masks_test.cc plan_test.cc
+gemvd_test(cuda_plan_test SOURCES card_test.cc grouped_plan_test.cc masks_test.cc plan_test.cc
            LIBRARIES gemvd_cuda_plan)
 gemvd_test(result_pool_test SOURCES result_pool_test.cc LIBRARIES gemvd_result_pool LABEL threads)
 
