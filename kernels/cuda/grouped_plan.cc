@@ -11,25 +11,30 @@ uint32_t JobsInFirstLaunch(uint32_t jobs) {
   return CeilDiv(jobs, CeilDiv(jobs, GroupedTable::kMaxJobs));
 }
 
+// Than the narrow kernel, with this many tiles for each SM, as measured on an H200.
+bool IsFaster(const SumOrder& order, uint32_t block_tiles) {
+  constexpr uint32_t kShortChainUnits = 8;
+  if (order.chain_units <= kShortChainUnits) return block_tiles >= kMinGroupedTiles;
+  // The narrow kernel's blocks then live long enough. What remains is to fetch more weights while
+  // the vectors are converted, and that counts only in a short launch.
+  return block_tiles >= kMinGroupedTiles + 2 && block_tiles <= grouped::kMaxWarps;
+}
+
 }  // namespace
 
-// Past each of these limits, the narrow kernel is as fast or faster on an H200.
 bool SuitsGroupedKernel(const Job& job, uint32_t matrices, uint32_t jobs,
                         const DeviceLimits& device) {
-  constexpr uint32_t kMaxChainUnits = 8;
-  constexpr uint32_t kMinWarps = 12;
   // Each job reads its matrix, if only from L2.
   const bool rereads_much = 3 * uint64_t{jobs} > 4 * uint64_t{matrices};
-  if (job.log2_page_rows != 0 || job.order.chain_units > kMaxChainUnits || rereads_much)
-    return false;
-
   const uint32_t tiles = Tiles(job.rows);
   const uint32_t block_tiles = CeilDiv(JobsInFirstLaunch(jobs) * tiles, device.sms);
+  if (job.log2_page_rows != 0 || rereads_much || !IsFaster(job.order, block_tiles)) return false;
+
+  constexpr uint32_t kMinWarps = 12;
   const uint32_t block_jobs = CeilDiv(block_tiles - 1, tiles) + 1;
   const Job largest{.units = job.units, .vector_count = kGroupVectors};
-  return block_tiles >= kMinGroupedTiles &&
-         block_jobs * largest.list_offset() + kMinWarps * grouped::kRingBytes <=
-             device.shared_bytes;
+  return block_jobs * largest.list_offset() + size_t{kMinWarps} * grouped::kRingBytes <=
+         device.shared_bytes;
 }
 
 LaunchPlan PlanGroupedLaunch(std::span<const Job> jobs, const DeviceLimits& device,

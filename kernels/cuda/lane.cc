@@ -69,7 +69,7 @@ absl::StatusOr<BatchReport> CudaLane::RunWorks(std::span<const Product> batch) {
     if (column.non_finite) report_.non_finite.push_back(column.product - batch.data());
     // Short lists come sorted, and take a third of the time.
     const size_t count = column.product->top_rows.size();
-    top_rows += count <= kSelectThreads ? count / 3 : count;
+    top_rows += Selection::Sorts(count) ? count / 3 : count;
   }
   // Sorting this many takes as long as waking a thread.
   constexpr size_t kThreadRows = 1024;

@@ -105,7 +105,7 @@ Selection::Places Selection::Add(const Job& job, const Request& request, Arena& 
   }
   places.candidates = AddRounds(rows, vectors, HostCandidates(keep), scratch, results);
   // Sorted candidates take the host a third of the time.
-  std::get<SelectArguments>(steps_.back().arguments).sorts = keep <= kSelectThreads;
+  std::get<SelectArguments>(steps_.back().arguments).sorts = Sorts(keep);
   return places;
 }
 

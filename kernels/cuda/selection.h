@@ -49,6 +49,8 @@ class Selection {
 
   // Whether `keep` is not 0, and `rows` are so many that even the largest groups pay.
   static bool HasManyRows(uint32_t rows, uint32_t keep);
+  // Whether the candidates come best first.
+  static constexpr bool Sorts(uint32_t keep) { return keep <= kSelectThreads; }
 
   // The most that one vector takes from `results`.
   static size_t ResultCost(uint32_t keep);

@@ -272,16 +272,17 @@ TEST_P(FeedForwardLargeTest, ALayerOfRealSize) {
   ExpectRightTokens(RandomTokens(block, 20, 4), /*step=*/9);
 }
 
-// Rows of one chain, and of several in slices. The last has more experts than one launch takes.
+// Rows of one chain, and of short or long ones in slices. The last has more experts than one launch
+// takes.
 TEST_P(FeedForwardLargeTest, ManySmallExpertsGiveEachTokenItsBitsAlone) {
   for (const BlockSizes sizes : {BlockSizes{2048, 768, 2048, 24}, BlockSizes{1104, 464, 777, 40},
-                                 BlockSizes{48, 80, 161, 400}}) {
+                                 BlockSizes{1152, 1856, 48, 32}, BlockSizes{48, 80, 161, 400}}) {
     FeedForwardBlock block =
         RandomBlock(sizes, {Gating::kInterleaved}, /*has_bias=*/sizes.experts == 40);
     block.weight_the_input = sizes.experts == 40;
-    for (const size_t count : {4U, sizes.experts / 2}) {
+    for (const size_t count : {3U, sizes.experts / 2}) {
       SCOPED_TRACE(testing::Message() << sizes.experts << " experts");
-      ExpectRightTokens(RandomTokens(block, count, 8), /*step=*/count / 4);
+      ExpectRightTokens(RandomTokens(block, count, 8), /*step=*/count / 3);
     }
   }
 }

@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(kSelectThreads) Select(const SelectArguments j
   Candidate* kept =
       job.kept + blockIdx.y * SelectedCount(job.count, job.keep) + blockIdx.x * job.keep;
   for (uint32_t i = present + threadIdx.x; i < places; i += kSelectThreads) kept[i] = {nan(""), 0};
-  // The keys fill the registers, so the few that are kept are read again.
+  // A key has lost its row and its low bits, so the few that are kept are read again.
   __shared__ uint4 to_sort[kSelectThreads];
   Candidate* const unsorted = job.sorts ? reinterpret_cast<Candidate*>(to_sort) : kept;
   for (; chosen != 0; chosen &= chosen - 1) {

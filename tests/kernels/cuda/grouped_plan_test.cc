@@ -22,7 +22,11 @@ TEST(GroupedPlanTest, ItIsForManySmallExpertsWithFewVectorsEach) {
     EXPECT_TRUE(Suits(shape, 109, 140));
     EXPECT_FALSE(Suits(shape, 128, 300));
   }
+  // Of long chains, only one round.
+  EXPECT_TRUE(Suits({7168, 2048, 64}, 8, 8));
   EXPECT_FALSE(Suits({7168, 2048, 64}, 55, 55));
+  EXPECT_GT(JobOf({3712, 1152, 32}, 1).order.chain_units, 8);
+  EXPECT_TRUE(Suits({3712, 1152, 32}, 20, 20));
 
   Job updated = JobOf({1536, 2048, 128}, 1);
   updated.log2_page_rows = 8;
