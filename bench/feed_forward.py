@@ -149,6 +149,8 @@ def compare_clients(address: str, layers: list[Layer], seconds: float) -> None:
     with context.Manager() as manager, ProcessPoolExecutor(CLIENTS, context) as pool:
         run = functools.partial(tokens_a_second, address, layers, seconds, manager.Barrier(CLIENTS))
         rates = np.sum(list(pool.map(run, range(CLIENTS))), axis=0)
+    if rates.min() * seconds < 10 * CLIENTS:
+        raise BenchmarkError("too few calls to compare clients by; raise --seconds")
     for layer, (many, one) in zip(layers, np.median(rates, axis=1)):
         print(
             f"{layer}: {CLIENTS} clients of 1 token reach {many:,.0f} tokens/s, "

@@ -165,11 +165,11 @@ def run_gpu(args: argparse.Namespace) -> None:
             us = median_us(functools.partial(search, count), seconds)
             report(f"queries: {count}", us, "PyTorch FP16", median_us(theirs, seconds))
 
-        run = np.zeros(rows // 2 + rows // 100, np.bool_)
-        run[rows // 2 :] = True
+        run = np.zeros(rows, np.bool_)
+        run[rows // 2 :][: rows // 100] = True
         for name, mask in (("a random half", rng.random(rows) < 0.5), ("a run of 1%", run)):
-            packed = client.pack_mask(mask)
-            forms = {"packed": packed, "bytes": bytes(packed), "booleans": mask}
+            packed = np.packbits(mask, bitorder="little").tobytes()
+            forms = {"RowMask": gemvd_client.RowMask(mask), "bytes": packed, "booleans": mask}
             for count, form in itertools.product((1, 64), forms):
                 masked = functools.partial(search, count, forms[form])
                 if not mask[masked().rows].all():
@@ -178,7 +178,8 @@ def run_gpu(args: argparse.Namespace) -> None:
                 report(f"queries: {count}, {name}, {form}", us, "no mask", none)
         for count in (1, 64):
             alone = functools.partial(search, count, table="run")
-            report(f"queries: {count}, 1% as a table of its own", median_us(alone, seconds))
+            us, none = medians_in_turns_us(alone, functools.partial(search, count), seconds)
+            report(f"queries: {count}, 1% as a table of its own", us, "the whole", none)
 
         def appends(weight_id: str, seconds: float) -> Any:
             return writer.submit(append_times_us, address, weight_id, k, seconds)

@@ -11,7 +11,7 @@ uint32_t JobsInFirstLaunch(uint32_t jobs) {
   return CeilDiv(jobs, CeilDiv(jobs, GroupedTable::kMaxJobs));
 }
 
-// Than the narrow kernel, with this many tiles for each SM, as measured on an H200.
+// Whether it beats the narrow kernel with this many tiles for each SM, as measured on an H200.
 bool IsFaster(const SumOrder& order, uint32_t block_tiles) {
   constexpr uint32_t kShortChainUnits = 8;
   if (order.chain_units <= kShortChainUnits) return block_tiles >= kMinGroupedTiles;

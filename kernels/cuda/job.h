@@ -188,7 +188,8 @@ static_assert(sizeof(GroupedTable) <= 4096, "as for JobTable");
 struct Conversion {
   // kBytes is no vector: it copies `k` bytes, a multiple of 16, from `values` to `to`. For
   // kHidden, `values` are the sums that a ListedConversion's nonlinearity turns into the vector.
-  // For kConverted, they are the memory of a job that has just this vector, with a factor of 1.
+  // For kConverted, they are the memory of a job that has just this vector. Its Output's factor
+  // only undoes the scaling.
   enum class Type : uint8_t { kNvfp4, kF16, kBF16, kF32, kBytes, kHidden, kConverted };
 
   // In memory that the device can read. The values are aligned to 16 bytes.

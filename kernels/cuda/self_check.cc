@@ -129,21 +129,38 @@ absl::StatusOr<std::unique_ptr<ResidentWeight>> LoadWeight(Backend& backend,
                       host.bias);
 }
 
-// One token that goes to every expert. One weight serves as both gate and up.
-absl::Status CheckFeedForward(uint32_t experts, uint32_t hidden, Backend& backend, Lane& lane) {
-  constexpr uint32_t kWidth = 48;
-  const HostWeight host_up = RandomWeight({hidden, kWidth, experts}, /*seed=*/1);
-  const HostWeight host_down = RandomWeight({kWidth, hidden, experts}, /*seed=*/2);
+// The batch has just enough tiles for the grouped kernel, with eight vectors for each expert, and a
+// token alone has too few. One weight serves as both gate and up.
+absl::Status CheckFeedForward(Backend& backend, const DeviceLimits& device, Lane& lane) {
+  constexpr uint32_t kExperts = 40;
+  constexpr uint32_t kTokens = 2 * kExperts;
+  constexpr uint32_t kInputs = 528;  // Two chains, which outlast the ring.
+  constexpr uint32_t kOutputs = 48;
+  const uint32_t hidden = CeilDiv(kMinGroupedTiles * device.sms, kExperts) * kTileRows;
+  HostWeight host_up = RandomWeight({hidden, kInputs, kExperts}, /*seed=*/1);
+  for (uint32_t row = 0; row < host_up.shape.rows(); ++row) host_up.bias.push_back(row % 7);
+  const HostWeight host_down = RandomWeight({kOutputs, hidden, kExperts}, /*seed=*/2);
   ASSIGN_OR_RETURN(const auto up, LoadWeight(backend, host_up));
   ASSIGN_OR_RETURN(const auto down, LoadWeight(backend, host_down));
   const FeedForwardBlock block{up.get(), up.get(), down.get(), {Gating::kSeparate}};
-  std::vector<ExpertSlot> slots(experts);
-  for (uint32_t i = 0; i < experts; ++i) slots[i] = {&block, i, i % 2 == 0 ? -2 : 0.75F};
-  const HostVector x = RandomFloatVector(kWidth, /*seed=*/2, FloatType::kF16);
-  std::vector<uint8_t> y(kWidth * SizeOf(kResultType));
-  const RoutedToken token{.x = x.view(), .slots = slots, .y_type = kResultType, .y = y};
-  RETURN_IF_ERROR(lane.RunFeedForward({&token, 1}).status());
-  return CheckOutput(token, [&](const ResidentWeight& weight) -> const HostWeight& {
+
+  std::vector<HostVector> xs(kTokens);
+  std::vector<std::array<ExpertSlot, 2>> slots(kTokens);
+  std::vector<std::array<uint8_t, kOutputs * SizeOf(kResultType)>> ys(kTokens);
+  std::vector<RoutedToken> tokens(kTokens);
+  for (uint32_t i = 0; i < kTokens; ++i) {
+    xs[i] = RandomFloatVector(kInputs, /*seed=*/i, FloatType::kF16);
+    slots[i] = {{{&block, (2 * i + 1) % kExperts, 0.75F}, {&block, 2 * i % kExperts, -2}}};
+    tokens[i] = {.x = xs[i].view(), .slots = slots[i], .y_type = kResultType, .y = ys[i]};
+  }
+  RETURN_IF_ERROR(lane.RunFeedForward(tokens).status());
+  const auto batched = ys;
+  for (uint32_t i = 0; i < kTokens; i += 13) {
+    RETURN_IF_ERROR(lane.RunFeedForward({&tokens[i], 1}).status());
+    if (ys[i] != batched[i])
+      return absl::InternalError(absl::StrFormat("token %d changes with the grouped kernel", i));
+  }
+  return CheckOutput(tokens[0], [&](const ResidentWeight& weight) -> const HostWeight& {
     return &weight == up.get() ? host_up : host_down;
   });
 }
@@ -162,11 +179,7 @@ absl::Status SelfCheck(Backend& backend, const DeviceLimits& device, CudaLane& l
     if (shape.m <= kPanelRows) RETURN_IF_ERROR(checks.CheckKernels(device, lane));
     RETURN_IF_ERROR(checks.CheckTopRows(device, lane));
   }
-  RETURN_IF_ERROR(CheckFeedForward(/*experts=*/2, /*hidden=*/48, backend, lane));
-  // Enough for the grouped kernel.
-  constexpr uint32_t kExperts = 40;
-  const uint32_t tiles = CeilDiv(kMinGroupedTiles * device.sms, kExperts);
-  return CheckFeedForward(kExperts, tiles * kTileRows, backend, lane);
+  return CheckFeedForward(backend, device, lane);
 }
 
 }  // namespace gemvd::cuda

@@ -101,9 +101,16 @@ def test_every_form_of_allow_means_the_same(client):
     assert np.sort(expected).tolist() == [[-1, 3, 8, 40]] * 2
     for form in ([40, 3, 8, 3], {3, 8, 40}, mask[:41], mask.tolist(), [mask], expected):
         assert (index.search(queries, 4, allow=form).rows == expected).all()
-    packed = client.pack_mask(mask)
-    for form in (packed, bytes(packed), [packed, mask], memoryview(mask)):
+    packed = gemvd.RowMask(mask)
+    for form in (packed, [packed], [packed, mask], (mask, packed)):
         assert (index.search(queries, 4, allow=form).rows == expected).all()
+    with pytest.raises(InvalidArgumentError, match="51 booleans for 50 rows"):
+        index.search(queries, 4, allow=gemvd.RowMask([True] * 51))
+    # These would pass for row numbers.
+    bits = np.packbits(mask[:16], bitorder="little")
+    for form in (bits, bytes(bits), bytearray(bits), [bits, bits], np.array([bits, bits])):
+        with pytest.raises(InvalidArgumentError, match="may be packed bits"):
+            index.search(queries, 4, allow=form)
     assert index.search(queries, 2, allow=[[7], []]).rows.tolist() == [[7, -1], [-1, -1]]
     assert index.search(queries, 1, allow=range(0)).rows.tolist() == [[-1], [-1]]
 

@@ -79,9 +79,8 @@ def test_masks_choose_rows_and_short_lists_end_with_minus_one(client, length, ea
     packed = [np.packbits(mask, bitorder="little").tobytes() for mask in np.atleast_2d(masks)]
     scores = client.gemv("w", X)
     expected = [best_rows(*pair, 20) for pair in zip(scores, np.broadcast_to(masks, (3, length)))]
-    in_place = [client.pack_mask(mask) for mask in np.atleast_2d(masks)]
-    assert in_place == packed
-    for form in (masks, *(ready if each else ready[0] for ready in (packed, in_place))):
+    row_masks = tuple(map(gemvd.RowMask, np.atleast_2d(masks)))
+    for form in (masks, *(ready if each else ready[0] for ready in (packed, row_masks))):
         (streamed,) = client.stream_gemv([Request("w", X, top_k=20, row_masks=form)])
         for values, rows in (client.gemv("w", X, top_k=20, row_masks=form), streamed):
             assert rows.tolist() == expected
@@ -91,9 +90,9 @@ def test_masks_choose_rows_and_short_lists_end_with_minus_one(client, length, ea
 
 
 @pytest.mark.parametrize("allowed", [[1, 0, 1], [[True]], True, b"\x01"])
-def test_pack_mask_takes_only_a_boolean_for_each_row(client, allowed):
+def test_row_mask_takes_only_a_boolean_for_each_row(allowed):
     with pytest.raises(gemvd.InvalidArgumentError, match="it must hold a boolean for each row"):
-        client.pack_mask(allowed)
+        gemvd.RowMask(allowed)
 
 
 def test_updated_weight_is_what_a_fresh_upload_would_be(client):

@@ -5,6 +5,7 @@ import asyncio
 import concurrent.futures
 import gc
 import os
+import pickle
 import queue
 import select
 import signal
@@ -141,6 +142,35 @@ def _is_up(client):
         return client.get_server_info()
     except gemvd.UnavailableError:
         return False
+
+
+def test_row_masks_are_copied_once_and_never_crowd_out_requests(start, monkeypatch):
+    server, rows, rng = start(), 200_000, np.random.default_rng(0)
+    copies, new_bytes = [], _region.Region.new_bytes
+    monkeypatch.setattr(
+        _region.Region, "new_bytes", lambda *args: copies.append(args[1]) or new_bytes(*args)
+    )
+
+    def mask_of(row):
+        return pickle.loads(pickle.dumps(gemvd.RowMask(np.arange(rows) == 1000 * row)))
+
+    # Together they are larger than the region, which keeps ten.
+    masks, x = [mask_of(row) for row in range(60)], np.ones(16)
+    with gemvd.Client(server.address, transport="shm", shm_bytes=1 << 20) as client:
+        client.upload("tall", np.ones((rows, 16)))
+        for row in [*range(10)] * 3:
+            assert client.gemv("tall", x, top_k=1, row_masks=masks[row]).rows == 1000 * row
+        assert copies == [rows // 8] * 10
+
+        # More are in flight than it keeps, and half of them are dropped as soon as they are sent.
+        chosen = rng.integers(0, 60, 300).tolist()
+        requests = (
+            Request("tall", x, top_k=1, row_masks=masks[row] if row % 2 else mask_of(row))
+            for row in chosen
+        )
+        found = [result.rows.item() for result in client.stream_gemv(requests, window=20)]
+        assert found == [1000 * row for row in chosen]
+    assert server.metric("gemvd_shm_requests_total") == 330
 
 
 def test_timeout_cancels_the_request(connect, start):

@@ -20,7 +20,7 @@ gemvd_test(poller_scaler_test
   LIBRARIES gemvd_poller_scaler
   LABEL threads)
 gemvd_test(decoder_test SOURCES frontends/decoder_test.cc LIBRARIES gemvd_gemv_codec)
-gemvd_test(shm_test SOURCES frontends/shm_test.cc LIBRARIES gemvd_shm)
+gemvd_test(shm_test SOURCES frontends/polling_test.cc frontends/shm_test.cc LIBRARIES gemvd_shm)
 gemvd_test(server_test
   SOURCES server_calls_test.cc server_lifecycle_test.cc
   LIBRARIES gemvd_health_messages gemvd_server gemvd_stubs)

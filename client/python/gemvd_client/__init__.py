@@ -24,6 +24,7 @@ from ._errors import (
 from ._feed_forward import Block, FeedForwardRequest
 from ._index import Index
 from ._layouts import reference_vectors, reference_weight, unblock_scales
+from ._masks import RowMask
 from ._nvfp4 import Nvfp4, dequantize, quantize
 from ._request import Request, TopK
 from ._rows import Rows
@@ -48,6 +49,7 @@ __all__ = [
     "PermissionDeniedError",
     "Request",
     "ResourceExhaustedError",
+    "RowMask",
     "Rows",
     "ServerInfo",
     "Shape",

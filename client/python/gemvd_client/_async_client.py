@@ -64,9 +64,6 @@ class AsyncClient:
     async def empty(self, shape: int | Iterable[int], dtype: DTypeLike = "float32") -> NDArray[Any]:
         return await asyncio.to_thread(self._blocking.empty, shape, dtype)
 
-    async def pack_mask(self, allowed: ArrayLike) -> memoryview:
-        return await asyncio.to_thread(self._blocking.pack_mask, allowed)
-
     @overload
     async def gemv(
         self,

@@ -23,7 +23,8 @@ from numpy.typing import NDArray
 from . import _layout as layout
 from ._errors import GemvdError, deadline_error, error_for_number
 from ._layout import CLIENT_ASLEEP, COMPLETIONS_POSTED, REQUESTS_POSTED, SERVER_ASLEEP
-from ._region import Region, aligned
+from ._masks import KeptBits
+from ._region import MaskCopies, Region, aligned
 from ._request import BaseRequest, Result
 
 _WORD = (1 << 32) - 1
@@ -41,7 +42,7 @@ class Call:
 
     __slots__ = (
         *("_channel", "_request", "_id", "_block", "_text", "_values", "_rows", "_in_place"),
-        *("_done", "_abandoned", "_waiter"),
+        *("_arrays", "_done", "_abandoned", "_waiter"),
     )
     _id: int
     _block: tuple[int, int] | None
@@ -50,10 +51,10 @@ class Call:
     _rows: int
     _in_place: bool
 
-    def __init__(self, channel: Channel, request: BaseRequest) -> None:
+    def __init__(self, channel: Channel, request: BaseRequest, arrays: object) -> None:
         self._channel = channel
-        # This also keeps the arrays that the server uses in place from being freed.
-        self._request = request
+        # These also keep the arrays that the server uses in place from being freed.
+        self._request, self._arrays = request, arrays
         # Its completion, or why it will have none.
         self._done: tuple[int, ...] | GemvdError | None = None
         self._abandoned = False
@@ -134,6 +135,7 @@ class Channel:
         self._followers = 0
         self._waiting_tasks = 0
         self._calls: dict[int, Call] = {}
+        self._masks = MaskCopies(region)
         self._last_id = 0
         self._read = 0
         _CHANNELS.add(self)
@@ -152,6 +154,8 @@ class Channel:
             raise deadline_error()
         region, message, arrays = self.region, request._head, request._arrays
         memory = region.memory
+        if request._top_k:
+            arrays = [(field, self._kept_copy(array)) for field, array in arrays]
         places = [region.offset_of(array) for _, array in arrays]
         values = request._count * (request._top_k or self.widths.get(request._weight_id, 0))
         rows_size = 4 * values if request._top_k else 0
@@ -165,7 +169,7 @@ class Channel:
         for place, (_, array) in zip(places, arrays):
             size += 0 if place else aligned(array.nbytes)
 
-        call = Call(self, request)
+        call = Call(self, request, arrays)
         with self._lock:
             if self._calls:
                 self._read_completions()
@@ -263,6 +267,12 @@ class Channel:
                 self._finish(call._id, error_for_number(code, message))
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _kept_copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        if not isinstance(array, KeptBits):
+            return array
+        with self._lock:
+            return self._masks.copy_of(array) if self.is_open else array
 
     def _post(self, *entry: int) -> None:
         posted = self._words[REQUESTS_POSTED]

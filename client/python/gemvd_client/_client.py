@@ -21,7 +21,7 @@ from ._feed_forward import Blocks, BorrowedFeedForward, FeedForwardOptions
 from ._nvfp4 import quantize
 from ._parts import KnownWeights
 from ._request import BaseRequest, BorrowedRequest, RequestOptions, Result, TopK, Values
-from ._rows import Rows, UpdateOptions, pack_mask, quantize_for, read_pages, update_request
+from ._rows import Rows, UpdateOptions, quantize_for, read_pages, update_request
 from ._transport import Transport, empty_in
 from ._weights import ServerInfo, Upload, UploadOptions, WeightInfo, weight_info
 from ._wire import MESSAGES, checked_text, methods_on
@@ -78,10 +78,6 @@ class Client:
         If there is no such memory, or no room in it, the array is an ordinary one.
         """
         return empty_in(self._open_shm(None), shape, dtype)
-
-    def pack_mask(self, allowed: ArrayLike) -> memoryview:
-        """A boolean for each row as a mask for many searches, in an array from `empty`."""
-        return pack_mask(allowed, self.empty)
 
     @overload
     def gemv(

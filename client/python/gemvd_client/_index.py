@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from ._arrays import ArrayLike, as_array
 from ._client import Client
 from ._errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from ._masks import RowMask, bits_of
 from ._nvfp4 import Floats, tensor_scale_for
 from ._request import TopK
-from ._rows import PackedMask, is_packed, row_numbers, rows_per_message
+from ._rows import row_numbers, rows_per_message
 from ._space import Metric, Space
 from ._weights import WeightInfo
 from ._wire import MAX_MESSAGE_BYTES, MAX_TOP_K, MAX_VECTORS
@@ -196,8 +197,8 @@ class Index:
 
         Args:
             allow: The rows that may be returned, as a boolean for each row or as row numbers, of
-                which -1 is ignored, or from `Client.pack_mask`. Rows past a mask's end are left
-                out. A 2-D array, or a list of masks or lists, gives each query its own.
+                which -1 is ignored, or a RowMask. Rows past a mask's end are left out. A 2-D array,
+                or a list of masks or lists, gives each query its own.
             rerank: The vectors as they were added, by row: an array, a memory map or a tensor. The
                 best `candidates` rows, by default 4 * k, are scored again with them.
         """
@@ -212,14 +213,15 @@ class Index:
         return TopK(values[:, :k].reshape(shape), rows[:, :k].reshape(shape), version)
 
     def _scan(
-        self, x: Floats, k: int, masks: list[PackedMask] | None
+        self, x: Floats, k: int, masks: list[RowMask | bytes] | None
     ) -> tuple[Floats, RowNumbers, str]:
         """The server's [n, k] scores and rows, and their version, in as many calls as it takes."""
         scores = np.full((len(x), k), -np.inf, np.float32)
         rows = np.full((len(x), k), -1, np.int64)
         own_masks = masks if masks and len(masks) > 1 else None
         # A result takes 4 bytes, and its row up to 5.
-        query_bytes = max(4 * self._space.k + max(map(len, own_masks or [b""])), 9 * k)
+        mask_bytes = max((bits_of(mask).size for mask in own_masks or ()), default=0)
+        query_bytes = max(4 * self._space.k + mask_bytes, 9 * k)
         step = min(max(MAX_MESSAGE_BYTES // 2 // query_bytes, 1), MAX_VECTORS)
         versions = set()
         for first in range(0, len(x), step):
@@ -251,31 +253,38 @@ class Index:
             order = np.argsort(exact if self.metric == "l2" else -exact, kind="stable")
             its_values[: len(found)], its_rows[: len(found)] = exact[order], found[order]
 
-    def _masks(self, allow: ArrayLike, queries: int) -> list[PackedMask]:
+    def _masks(self, allow: ArrayLike, queries: int) -> list[RowMask | bytes]:
         """One packed mask for all queries, or one for each."""
-        if is_packed(allow):
+        if isinstance(allow, RowMask):
             nested = False
         elif isinstance(allow, (list, tuple)):
-            nested = bool(allow) and _as_array("allow", allow[0]).ndim > 0
+            nested = bool(allow) and (
+                isinstance(allow[0], RowMask) or _as_array("allow", allow[0]).ndim > 0
+            )
         else:
             allow = _as_array("allow", allow)
             nested = allow.ndim > 1
         if nested and len(allow) not in (1, queries):
             raise InvalidArgumentError(f"allow has {len(allow)} masks for {queries} queries")
-        return [
-            one if is_packed(one) else self._mask(_as_array("allow", one))
-            for one in (allow if nested else [allow])
-        ]
+        return [self._mask(one) for one in (allow if nested else [allow])]
 
-    def _mask(self, allow: NDArray[Any]) -> bytes:
+    def _mask(self, one: ArrayLike) -> RowMask | bytes:
+        if isinstance(one, RowMask):
+            self._check_mask_length(one.row_count)
+            return one
+        allow = _as_array("allow", one)
+        if allow.dtype == np.uint8:
+            raise InvalidArgumentError(
+                "allow is uint8, so it may be packed bits: give booleans, a RowMask, or row "
+                "numbers of a wider type"
+            )
         if allow.ndim > 1 or (allow.dtype == np.bool_ and not allow.ndim):
             raise InvalidArgumentError(
                 f"allow holds an array of shape {allow.shape}; give a boolean for each row, or row "
                 "numbers"
             )
         if allow.dtype == np.bool_:
-            if len(allow) > _row_count(self._weight) and len(allow) > (count := self.row_count()):
-                raise InvalidArgumentError(f"allow has {len(allow)} booleans for {count} rows")
+            self._check_mask_length(len(allow))
             return np.packbits(allow, bitorder="little").tobytes()
         numbers = self._existing("allow", allow[allow != -1])
         if len(numbers) > 2 and numbers.max() <= 1:
@@ -285,6 +294,10 @@ class Index:
         mask = np.zeros(numbers.max(initial=-1) + 1, np.bool_)
         mask[numbers] = True
         return np.packbits(mask, bitorder="little").tobytes()
+
+    def _check_mask_length(self, length: int) -> None:
+        if length > _row_count(self._weight) and length > (count := self.row_count()):
+            raise InvalidArgumentError(f"allow has {length} booleans for {count} rows")
 
     def _existing(self, name: str, rows: ArrayLike) -> RowNumbers:
         numbers = row_numbers(name, rows)

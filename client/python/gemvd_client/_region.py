@@ -73,3 +73,35 @@ class Region:
             return 0
         offset: int = array.ctypes.data - self._address
         return offset if HEAP <= offset < len(self.memory) else 0
+
+
+class MaskCopies:
+    """Copies of the masks that were used last, in up to a quarter of a region.
+
+    It serves one thread at a time.
+    """
+
+    # A smaller mask is copied in no more time than it takes to find it here.
+    _MIN_BYTES = 16 << 10
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self._most = self._room = len(region.memory) // 4
+        # By id, oldest first: a mask, which so keeps its id, and its copy.
+        self._kept: dict[int, tuple[NDArray[np.uint8], NDArray[np.uint8]]] = {}
+
+    def copy_of(self, mask: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Or else the mask itself. It must never change."""
+        if kept := self._kept.pop(id(mask), None):
+            self._kept[id(mask)] = kept
+            return kept[1]
+        if not self._MIN_BYTES <= mask.size <= self._most:
+            return mask
+        while self._room < mask.size:
+            self._room += self._kept.pop(next(iter(self._kept)))[0].size
+        if (copy := self._region.new_bytes(mask.size)) is None:
+            return mask
+        copy[:] = mask
+        self._kept[id(mask)] = mask, copy
+        self._room -= mask.size
+        return copy

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ._arrays import ArrayLike, as_floats, as_indices, as_multipliers, as_nvfp4, to_float32
 from ._errors import GemvdError, InvalidArgumentError
 from ._layout import GEMV
-from ._rows import packed_masks
+from ._masks import KeptBits, packed_masks
 from ._wire import FLOAT_TYPES, MESSAGES, checked_text, field_start, split_first_field, varint
 
 FloatType = Literal["f32", "f16", "bf16"]
@@ -110,7 +110,10 @@ class BaseRequest:
         return other
 
     def _keep_arrays(self) -> None:
-        self._arrays = [(field, array.copy()) for field, array in self._arrays]
+        self._arrays = [
+            (field, array if isinstance(array, KeptBits) else array.copy())
+            for field, array in self._arrays
+        ]
 
     def _checked_out(self, out: Values) -> Values:
         if self._top_k:
@@ -196,9 +199,8 @@ class Request(BaseRequest):
         top_k: Makes the result a TopK of this many values for each vector, or M if that is less.
         weight_version: Raises FailedPreconditionError rather than use another version.
         row_masks: With `top_k`, the rows that may be returned: booleans, [M] for all vectors or
-            [..., M] for each. Rows past a mask's end are left out. A mask may also come from
-            `Client.pack_mask`, or be bytes as `np.packbits(mask, bitorder="little")` packs them.
-            A list of those has one for each vector.
+            [..., M] for each. Rows past a mask's end are left out. A mask may also be a RowMask,
+            or bytes as `np.packbits(mask, bitorder="little")` packs it, or a list of those.
     """
 
     _method, _stream_field, _kind = "Gemv", 2, GEMV
@@ -233,8 +235,7 @@ class Request(BaseRequest):
         self._weight_ids, self._top_k = (weight_id,), int(top_k or 0)
         self._scales = as_multipliers("b_scales", b_scales)
         if row_masks is not None:
-            masks = packed_masks(row_masks, self._batch_shape)
-            self._arrays += [(MASKS, np.frombuffer(mask, np.uint8)) for mask in masks]
+            self._arrays += [(MASKS, mask) for mask in packed_masks(row_masks, self._batch_shape)]
         self._indices = None if matrix_indices is None else self._matrix_of_each(matrix_indices)
         self._out = None if out is None else self._checked_out(out)
         self._head = self._serialize_head()

@@ -1,11 +1,11 @@
-"""Rows of a stored weight: choosing them with masks, changing them, and reading them back."""
+"""Rows of a stored weight: changing them and reading them back."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypedDict, Union
+from typing import Any, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,6 @@ from ._wire import MAX_MESSAGE_BYTES, MESSAGES, checked_text
 
 # A message of this many rows is within the limit at any K.
 _SAFE_ROWS = 64
-
-# A bit for each row.
-PackedMask = Union[bytes, memoryview]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,46 +48,6 @@ class UpdateOptions(TypedDict, total=False):
 def rows_per_message(k: int) -> int:
     """As many as fill half a message, with a bias and a row number for each."""
     return MAX_MESSAGE_BYTES // 2 // (k * 9 // 16 + 9)
-
-
-def is_packed(mask: object) -> bool:
-    """Whether it is a PackedMask."""
-    if isinstance(mask, memoryview):
-        return mask.format == "B" and mask.ndim == 1 and mask.c_contiguous
-    return isinstance(mask, bytes)
-
-
-def pack_mask(allowed: ArrayLike, empty: Callable[[int, str], Packed]) -> memoryview:
-    """Into an array from `empty`."""
-    booleans, kind = as_array("allowed", allowed)
-    if booleans.dtype != np.bool_ or booleans.ndim != 1:
-        raise InvalidArgumentError(
-            f"allowed is {kind} of shape {booleans.shape}; it must hold a boolean for each row"
-        )
-    bits = empty((len(booleans) + 7) // 8, "uint8")
-    bits[:] = np.packbits(booleans, bitorder="little")
-    return bits.data.toreadonly()
-
-
-def packed_masks(row_masks: ArrayLike, batch_shape: tuple[int, ...]) -> list[PackedMask]:
-    """One mask for all vectors or one for each, as the wire has them."""
-    if is_packed(row_masks):
-        return [row_masks]
-    if isinstance(row_masks, list) and row_masks and all(map(is_packed, row_masks)):
-        return row_masks
-    masks, kind = as_array("row_masks", row_masks)
-    if masks.dtype != np.bool_:
-        raise InvalidArgumentError(
-            f"row_masks is {kind}; it must hold a boolean for each row, or be bytes with a bit for "
-            "each"
-        )
-    if not masks.ndim or masks.shape[:-1] not in ((), (1,), batch_shape):
-        raise InvalidArgumentError(
-            f"row_masks has shape {masks.shape}; give one mask, [M], or one for each vector: "
-            f"{batch_shape} + (M,)"
-        )
-    packed = np.packbits(masks, axis=-1, bitorder="little")
-    return [packed[vector].tobytes() for vector in np.ndindex(*masks.shape[:-1])]
 
 
 def row_numbers(name: str, rows: ArrayLike | None) -> NDArray[np.int64]:

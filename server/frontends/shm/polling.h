@@ -5,8 +5,8 @@
 //   up to 4 * `pairs`     only the client does, so that a lane need not wake a batch's clients
 //   more                  both sleep
 //
-// With 16 busy clients on 16 cores, the middle step raises their tokens a second by a quarter.
-// Thread-safe.
+// With an H200, 16 cores and 16 busy clients, the middle step raises their tokens a second by a
+// quarter. Thread-safe.
 
 #ifndef GEMVD_SERVER_FRONTENDS_SHM_POLLING_H_
 #define GEMVD_SERVER_FRONTENDS_SHM_POLLING_H_

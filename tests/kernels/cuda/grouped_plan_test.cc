@@ -25,12 +25,24 @@ TEST(GroupedPlanTest, ItIsForManySmallExpertsWithFewVectorsEach) {
   // Of long chains, only one round.
   EXPECT_TRUE(Suits({7168, 2048, 64}, 8, 8));
   EXPECT_FALSE(Suits({7168, 2048, 64}, 55, 55));
-  EXPECT_GT(JobOf({3712, 1152, 32}, 1).order.chain_units, 8);
-  EXPECT_TRUE(Suits({3712, 1152, 32}, 20, 20));
 
   Job updated = JobOf({1536, 2048, 128}, 1);
   updated.log2_page_rows = 8;
   EXPECT_FALSE(SuitsGroupedKernel(updated, 80, 80, kH100));
+}
+
+// Or they would pass on the narrow kernel alone.
+TEST(GroupedPlanTest, TheSelfCheckAndTheTestsOfManySmallExpertsReachIt) {
+  EXPECT_TRUE(Suits({544, 528, 40}, 40, 40));
+  EXPECT_FALSE(Suits({544, 528, 40}, 2, 2));
+  EXPECT_EQ(JobOf({544, 528, 40}, 1).order.Chains(Units(528)), 2);
+  for (const Shape& shape : {Shape{240, 144, 90}, Shape{330, 240, 90}, Shape{352, 144, 90}})
+    EXPECT_TRUE(Suits(shape, 83, 86));
+  for (const Shape& shape : {Shape{1536, 2048, 24}, Shape{928, 1104, 40}, Shape{160, 48, 400}}) {
+    EXPECT_TRUE(Suits(shape, std::min(shape.l, 390U), shape.l + 1));
+  }
+  EXPECT_TRUE(Suits({3712, 1152, 32}, 17, 17));
+  EXPECT_GT(JobOf({3712, 1152, 32}, 1).order.chain_units, 8);
 }
 
 TEST(GroupedPlanTest, LaunchesFitTheDeviceAndCoverEveryJob) {
