@@ -77,7 +77,7 @@ ABSL_FLAG(gemvd::ByteSize, shm_budget, {gemvd::kDefaults.shm.budget_bytes},
           "Memory for the regions of all those clients");
 ABSL_FLAG(int32_t, shm_spinning, -1,
           "With up to this many busy channels, both sides poll, and with up to four times as many, "
-          "only the clients do; -1 is a quarter of the cores");
+          "only a GPU server's clients do; -1 is a quarter of the cores");
 ABSL_FLAG(absl::Duration, drain_delay, {}, "How long to accept calls after SIGTERM, while unready");
 ABSL_FLAG(absl::Duration, shutdown_timeout, gemvd::kDefaults.shutdown_timeout,
           "How long accepted calls may take after the drain delay");

@@ -72,9 +72,11 @@ double EstimateCycles(const KernelChoice& kernel, Job job, double copies,
     constexpr double kSumForEachVector = 40;
     constexpr double kClusterBarriers = 900;
     // An SM holds 32 warps. With nearly all of them at work, two units in flight from each are the
-    // 64 KiB that memory needs, and a third does harm; with fewer it is needed.
+    // 64 KiB that memory needs, and a third does harm; with fewer it is needed. Only the deeper
+    // kernel reads the vectors of one chain through L1.
     const double last_warps = std::fmod(rounds * NarrowWarps(shape, job) - 1, 32) + 1;
-    const bool too_deep = shape.rows == kTileRows && shape.units > 2 && last_warps > 24;
+    const bool too_deep =
+        shape.rows == kTileRows && shape.units > 2 && last_warps > 24 && job.parts > 1;
     return kNarrowStart + (shape.blocks > 1 ? kClusterBarriers : 0) + (too_deep ? 1 : 0) +
            rounds * job.repeats *
                (job.units * unit_cycles / shape.blocks +

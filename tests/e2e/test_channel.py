@@ -321,9 +321,11 @@ def test_client_killed_at_any_moment_leaks_nothing(start):
     wait_until(lambda: open_files(server) <= before)
 
 
-@pytest.mark.parametrize(("spinning", "polling"), [(0, 0), (1, 4), (2, 8)])
-def test_clients_poll_only_while_few_channels_are_busy(start, spinning, polling):
+@pytest.mark.parametrize("spinning", [0, 1, 2])
+def test_clients_poll_only_while_few_channels_are_busy(start, spinning):
     server = start(f"--shm_spinning={spinning}", "--max_batch=10", HOLD)
+    on_cpu = server.stub.GetServerInfo(pb.GetServerInfoRequest()).backend == "cpu"
+    polling = spinning if on_cpu else 4 * spinning
     with contextlib.ExitStack() as stack:
         channels = [stack.enter_context(channel_to(server)) for _ in range(10)]
         # Twice, since those that have finished must no longer count.

@@ -254,8 +254,9 @@ static __global__ void __launch_bounds__(MaxWarps(kVectors) * kWarpSize, 1)
   const float bias = has_bias ? address.bias[place] : 0;
   typename Warp::Sums sums = {};
   // With one chain, all warps want the same vectors, and eight fit in L1. That saves 4% of a search
-  // of 1,000,000 x 768 on an H200. With more chains or vectors it costs time.
-  if (kVectors == kGroupVectors && kRows == kTileRows && job.parts == 1) {
+  // of 1,000,000 x 768 on an H200. With more chains or vectors it costs time, and the second loop
+  // would slow the kernel with the shallower ring by 4%.
+  if (kVectors == kGroupVectors && kRows == kTileRows && kDepth > 2 && job.parts == 1) {
     own.template Sum</*kVectorsInL1=*/true>(Uniform(units), sums);
   } else {
     own.Sum(Uniform(units), sums);

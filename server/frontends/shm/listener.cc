@@ -56,7 +56,7 @@ ShmListener::ShmListener(Engine& engine, Metrics& metrics, const Options& option
                CountersOf(metrics, "Gemv"),
                CountersOf(metrics, "FeedForward"),
                RegionBudget(options.budget_bytes),
-               PollingPolicy(options.max_spinning)} {}
+               PollingPolicy(options.max_spinning, engine.backend().info().name == "cuda")} {}
 
 ShmListener::~ShmListener() {
   stopping_ = true;
