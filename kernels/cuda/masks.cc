@@ -44,11 +44,15 @@ uint32_t EmptyPanels(Bytes mask, uint32_t first_row) {
     std::memcpy(&bits, bytes + i * sizeof bits, sizeof bits);
     return bits;
   };
-  // Most masks are dense or empty over long stretches. These two tests halve their time.
-  size_t dense = 0;
+  const auto is_dense = [word] {
 #pragma GCC unroll 32
-  while (dense < kStepPanels && word(2 * dense) != 0) ++dense;
-  if (dense == kStepPanels) return 0;
+    for (size_t i = 0; i < kStepPanels; ++i) {
+      if (word(2 * i) == 0) return false;
+    }
+    return true;
+  };
+  // Most masks are dense or empty over long stretches. These two tests halve their time.
+  if (is_dense()) return 0;
   static constexpr std::array<uint8_t, kBytes> kZeros{};
   if (std::memcmp(bytes, kZeros.data(), kBytes) == 0) return ~0U;
 
