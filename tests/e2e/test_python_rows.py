@@ -147,6 +147,8 @@ def test_read_rows_joins_its_pages(client, monkeypatch):
         (lambda c: c.gemv("w", X, top_k=1, row_masks=[1, 5]), "a boolean for each row"),
         (lambda c: c.gemv("w", X, top_k=1, row_masks=np.ones((2, M), bool)), "each vector"),
         (lambda c: c.gemv("w", X, row_masks=np.ones(M, bool)), "top_k"),
+        (lambda c: c.gemv("w", X, top_k=1, row_masks=[b"\1", [True], [True]]), "mixes packed"),
+        (lambda c: c.gemv("w", X, top_k=1, row_masks=[[True], [True], b"\1"]), "mixes packed"),
         (lambda c: c.read_rows("w", -1, 1), "from row -1"),
     ],
 )

@@ -144,33 +144,100 @@ def _is_up(client):
         return False
 
 
-def test_row_masks_are_copied_once_and_never_crowd_out_requests(start, monkeypatch):
-    server, rows, rng = start(), 200_000, np.random.default_rng(0)
+MASKED_ROWS = 200_000
+
+
+def mask_of(row):
+    """A region of 1 MiB keeps ten of these."""
+    return pickle.loads(pickle.dumps(gemvd.RowMask(np.arange(MASKED_ROWS) == row)))
+
+
+@pytest.fixture
+def start_with_table(start):
+    def start_and_upload(*flags):
+        server = start(*flags)
+        with gemvd.Client(server.address, transport="grpc") as client:
+            client.upload("table", np.ones((MASKED_ROWS, 16)))
+        return server
+
+    return start_and_upload
+
+
+def only_row(client, mask):
+    return client.gemv("table", np.ones(16), top_k=1, row_masks=mask).rows.item()
+
+
+def test_row_masks_are_copied_once(start_with_table, monkeypatch):
+    server, masks = start_with_table(), [mask_of(row) for row in range(11)]
     copies, new_bytes = [], _region.Region.new_bytes
     monkeypatch.setattr(
         _region.Region, "new_bytes", lambda *args: copies.append(args[1]) or new_bytes(*args)
     )
-
-    def mask_of(row):
-        return pickle.loads(pickle.dumps(gemvd.RowMask(np.arange(rows) == 1000 * row)))
-
-    # Together they are larger than the region, which keeps ten.
-    masks, x = [mask_of(row) for row in range(60)], np.ones(16)
     with gemvd.Client(server.address, transport="shm", shm_bytes=1 << 20) as client:
-        client.upload("tall", np.ones((rows, 16)))
-        for row in [*range(10)] * 3:
-            assert client.gemv("tall", x, top_k=1, row_masks=masks[row]).rows == 1000 * row
-        assert copies == [rows // 8] * 10
+        # The eleventh takes the place of the one that was used longest ago, which is 1.
+        for rows, total in [([*range(10)] * 3, 10), ([0, 10, 0], 11), ([1], 12)]:
+            assert [only_row(client, masks[row]) for row in rows] == rows
+            assert copies == [MASKED_ROWS // 8] * total
 
-        # More are in flight than it keeps, and half of them are dropped as soon as they are sent.
-        chosen = rng.integers(0, 60, 300).tolist()
-        requests = (
-            Request("tall", x, top_k=1, row_masks=masks[row] if row % 2 else mask_of(row))
-            for row in chosen
-        )
-        found = [result.rows.item() for result in client.stream_gemv(requests, window=20)]
-        assert found == [1000 * row for row in chosen]
-    assert server.metric("gemvd_shm_requests_total") == 330
+
+def test_copy_of_a_mask_lasts_while_its_request_waits(start_with_table):
+    # The server holds the first ten while the others' copies take their places in the cache.
+    server, rows = start_with_table(HOLD, "--max_batch=20", "--max_batch_time=0"), range(20)
+
+    async def main():
+        async with gemvd.AsyncClient(server.address, transport="shm", shm_bytes=1 << 20) as client:
+            calls = (client.gemv("table", np.ones(16), top_k=1, row_masks=mask_of(i)) for i in rows)
+            return await asyncio.gather(*calls)
+
+    assert [result.rows.item() for result in asyncio.run(main())] == [*rows]
+    assert server.metric("gemvd_shm_requests_total") == len(rows)
+
+
+def test_threads_share_the_copies_of_masks(start_with_table):
+    server, masks = start_with_table(), [mask_of(row) for row in range(30)]
+    rows = np.random.default_rng(0).integers(0, 30, 200).tolist()
+    threads = concurrent.futures.ThreadPoolExecutor(4)
+    with gemvd.Client(server.address, transport="shm", shm_bytes=1 << 20) as client, threads:
+        assert list(threads.map(lambda row: only_row(client, masks[row]), rows)) == rows
+
+
+def test_copies_of_masks_make_way_for_arrays_and_requests(start_with_table):
+    server, masks = start_with_table(), [mask_of(row) for row in range(10)]
+    with gemvd.Client(server.address, transport="shm", shm_bytes=1 << 20) as client:
+
+        def fill_with_masks():
+            assert [only_row(client, mask) for mask in masks] == [*range(10)]
+
+        fill_with_masks()
+        assert not client.empty(800_000, np.uint8).flags.owndata
+        fill_with_masks()
+        # Its results take 800,000 bytes, which the first of two exchanges finds out.
+        assert client.gemv("table", np.ones(16)).shape == (MASKED_ROWS,)
+    assert server.metric("gemvd_shm_requests_total") == 21
+
+
+AT_EXIT = """
+import atexit, sys
+# Handlers run in reverse order, so this one follows that of weakref's finalizers.
+atexit.register(lambda: print(search(), x.sum()))
+import gemvd_client, numpy as np
+client = gemvd_client.Client(sys.argv[1], transport="shm", max_attempts=1)
+x, mask = client.empty(16), gemvd_client.RowMask(np.arange(200_000) == 150_000)
+x[...] = 1
+search = lambda: client.gemv("table", x, top_k=1, row_masks=mask).rows
+search()
+"""
+
+
+def test_channel_and_its_arrays_serve_an_exit_handler(start_with_table):
+    child = subprocess.run(
+        [sys.executable, "-c", AT_EXIT, start_with_table().address],
+        env={**os.environ, "PYTHONPATH": str(ROOT / "client/python")},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_SECONDS,
+    )
+    assert child.stdout == "[150000] 16.0\n", child.stderr
 
 
 def test_timeout_cancels_the_request(connect, start):

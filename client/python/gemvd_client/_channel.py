@@ -24,7 +24,7 @@ from . import _layout as layout
 from ._errors import GemvdError, deadline_error, error_for_number
 from ._layout import CLIENT_ASLEEP, COMPLETIONS_POSTED, REQUESTS_POSTED, SERVER_ASLEEP
 from ._masks import KeptBits
-from ._region import MaskCopies, Region, aligned
+from ._region import MaskCopies, Region, aligned, when_collected
 from ._request import BaseRequest, Result
 
 _WORD = (1 << 32) - 1
@@ -125,7 +125,7 @@ class Channel:
         self.widths: dict[str, int] = {}
         self._socket = connection
         # Closing it any sooner could hand its number to another file while a thread polls it.
-        weakref.finalize(self, connection.close)
+        when_collected(self, connection.close)
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
         self._words = memoryview(region.memory)[: layout.REQUESTS].cast("I")
@@ -142,6 +142,9 @@ class Channel:
 
     def new_bytes(self, size: int) -> NDArray[np.uint8] | None:
         with self._lock:
+            if (array := self.region.new_bytes(size)) is not None:
+                return array
+            self._masks.clear()
             return self.region.new_bytes(size)
 
     def submit(self, request: BaseRequest, deadline: float) -> Call | None:
@@ -175,7 +178,7 @@ class Channel:
                 self._read_completions()
             if len(self._calls) == layout.MAX_IN_FLIGHT or len(message) > layout.MAX_MESSAGE_BYTES:
                 return None
-            if not (self.is_open and (block := region.allocate(size))):
+            if not (self.is_open and (block := self._allocate(size))):
                 return None
             table = entry = block + len(message)
             memory[block:table] = message
@@ -267,6 +270,12 @@ class Channel:
                 self._finish(call._id, error_for_number(code, message))
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _allocate(self, size: int) -> int:
+        if offset := self.region.allocate(size):
+            return offset
+        self._masks.clear()
+        return self.region.allocate(size)
 
     def _kept_copy(self, array: NDArray[Any]) -> NDArray[Any]:
         if not isinstance(array, KeptBits):

@@ -11,7 +11,7 @@ from ._errors import InvalidArgumentError
 
 
 class KeptBits(np.ndarray):
-    """Those of a RowMask. They never change, so a channel may keep its copy for later calls."""
+    """A RowMask's packed bits. They never change, so a channel may keep a copy for later calls."""
 
 
 class RowMask:
@@ -37,15 +37,16 @@ def bits_of(mask: RowMask | bytes) -> Packed:
 def packed_masks(row_masks: ArrayLike, batch_shape: tuple[int, ...]) -> list[Packed]:
     """One mask for all vectors or one for each."""
     listed: Any = row_masks if isinstance(row_masks, (list, tuple)) else [row_masks]
-    if listed and isinstance(listed[0], (RowMask, bytes)):
-        if not all(isinstance(mask, (RowMask, bytes)) for mask in listed):
+    types = set(map(type, listed))
+    if packed_types := {each for each in types if issubclass(each, (RowMask, bytes))}:
+        if packed_types != types:
             raise InvalidArgumentError("row_masks mixes packed masks with others")
         return [bits_of(mask) for mask in listed]
     masks, kind = as_array("row_masks", row_masks)
     if masks.dtype != np.bool_:
         raise InvalidArgumentError(
-            f"row_masks is {kind}; it must hold a boolean for each row, or be bytes with a bit for "
-            "each"
+            f"row_masks is {kind}; it must hold a boolean for each row, or be a RowMask, or "
+            "bytes with a bit for each"
         )
     if not masks.ndim or masks.shape[:-1] not in ((), (1,), batch_shape):
         raise InvalidArgumentError(

@@ -6,6 +6,7 @@ import bisect
 import collections
 import mmap
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,12 @@ _ALIGNMENT = 128
 
 def aligned(size: int) -> int:
     return size + _ALIGNMENT - 1 & -_ALIGNMENT
+
+
+def when_collected(owner: object, release: Callable[..., None], *arguments: int) -> None:
+    """Not also at exit, when an exit handler or a daemon thread may still be using `owner`."""
+    finalizer: Any = weakref.finalize(owner, release, *arguments)
+    finalizer.atexit = False
 
 
 class Region:
@@ -64,7 +71,7 @@ class Region:
             return None
         self._has_arrays = True
         array = np.frombuffer(self.memory, np.uint8, size, offset)
-        weakref.finalize(array, self.free, offset, aligned(size))
+        when_collected(array, self.free, offset, aligned(size))
         return array
 
     def offset_of(self, array: NDArray[Any] | None) -> int:
@@ -86,22 +93,27 @@ class MaskCopies:
 
     def __init__(self, region: Region) -> None:
         self._region = region
-        self._most = self._room = len(region.memory) // 4
-        # By id, oldest first: a mask, which so keeps its id, and its copy.
+        self._capacity = len(region.memory) // 4
+        # From a mask's id to the mask and its copy, least recently used first. Holding the mask
+        # keeps another from getting its id.
         self._kept: dict[int, tuple[NDArray[np.uint8], NDArray[np.uint8]]] = {}
 
     def copy_of(self, mask: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """Or else the mask itself. It must never change."""
+        """The copy of a mask that never changes, or the mask itself if no copy is kept."""
         if kept := self._kept.pop(id(mask), None):
             self._kept[id(mask)] = kept
             return kept[1]
-        if not self._MIN_BYTES <= mask.size <= self._most:
+        if not self._MIN_BYTES <= mask.size <= self._capacity:
             return mask
-        while self._room < mask.size:
-            self._room += self._kept.pop(next(iter(self._kept)))[0].size
+        used = mask.size + sum(other.size for other, _ in self._kept.values())
+        while used > self._capacity:
+            used -= self._kept.pop(next(iter(self._kept)))[0].size
         if (copy := self._region.new_bytes(mask.size)) is None:
             return mask
         copy[:] = mask
         self._kept[id(mask)] = mask, copy
-        self._room -= mask.size
         return copy
+
+    def clear(self) -> None:
+        """Frees the copies that no call is using."""
+        self._kept.clear()
