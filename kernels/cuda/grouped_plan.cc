@@ -7,6 +7,9 @@
 namespace gemvd::cuda {
 namespace {
 
+// With fewer tiles than this for each SM, the narrow kernel is faster.
+constexpr uint32_t kMinGroupedTiles = 5;
+
 uint32_t JobsInFirstLaunch(uint32_t jobs) {
   return CeilDiv(jobs, CeilDiv(jobs, GroupedTable::kMaxJobs));
 }
@@ -35,6 +38,11 @@ bool SuitsGroupedKernel(const Job& job, uint32_t matrices, uint32_t jobs,
   const Job largest{.units = job.units, .vector_count = kGroupVectors};
   return block_jobs * largest.list_offset() + size_t{kMinWarps} * grouped::kRingBytes <=
          device.shared_bytes;
+}
+
+Shape SmallGroupedStack(const DeviceLimits& device) {
+  constexpr uint32_t kSize = 528;
+  return {.m = kSize, .k = kSize, .l = CeilDiv(kMinGroupedTiles * device.sms, Tiles(kSize))};
 }
 
 LaunchPlan PlanGroupedLaunch(std::span<const Job> jobs, const DeviceLimits& device,

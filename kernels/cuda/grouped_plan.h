@@ -11,13 +11,14 @@
 
 namespace gemvd::cuda {
 
-// For each SM.
-inline constexpr uint32_t kMinGroupedTiles = 5;
-
 // Whether it is the kernel for `matrices` of this job's shape, whose vectors make `jobs` of at most
 // kGroupVectors each.
 bool SuitsGroupedKernel(const Job& job, uint32_t matrices, uint32_t jobs,
                         const DeviceLimits& device);
+
+// For the self-check: a stack that is just large enough to suit it, with a job for each matrix.
+// Its last tile is ragged, and on a large GPU its rows have two chains that outlast the ring.
+Shape SmallGroupedStack(const DeviceLimits& device);
 
 // Fills `table` with some of the first of such jobs, so that the rest take as few launches as they
 // can. Each job's memory follows that of the one before.

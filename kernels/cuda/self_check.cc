@@ -129,38 +129,41 @@ absl::StatusOr<std::unique_ptr<ResidentWeight>> LoadWeight(Backend& backend,
                       host.bias);
 }
 
-// The batch has just enough tiles for the grouped kernel, with eight vectors for each expert, and a
-// token alone has too few. One weight serves as both gate and up.
+// The batch gets the grouped kernel, with up to eight vectors for each expert. A token alone has
+// too few tiles for it.
 absl::Status CheckFeedForward(Backend& backend, const DeviceLimits& device, Lane& lane) {
-  constexpr uint32_t kExperts = 40;
-  constexpr uint32_t kTokens = 2 * kExperts;
-  constexpr uint32_t kInputs = 528;  // Two chains, which outlast the ring.
   constexpr uint32_t kOutputs = 48;
-  const uint32_t hidden = CeilDiv(kMinGroupedTiles * device.sms, kExperts) * kTileRows;
-  HostWeight host_up = RandomWeight({hidden, kInputs, kExperts}, /*seed=*/1);
-  for (uint32_t row = 0; row < host_up.shape.rows(); ++row) host_up.bias.push_back(row % 7);
-  const HostWeight host_down = RandomWeight({kOutputs, hidden, kExperts}, /*seed=*/2);
+  const Shape shape = SmallGroupedStack(device);
+  const uint32_t experts = shape.l;
+  const HostWeight host_gate = RandomWeight(shape, /*seed=*/0);
+  HostWeight host_up = RandomWeight(shape, /*seed=*/1);
+  for (uint32_t row = 0; row < shape.rows(); ++row) host_up.bias.push_back(row % 7);
+  const HostWeight host_down = RandomWeight({kOutputs, shape.m, experts}, /*seed=*/2);
+  ASSIGN_OR_RETURN(const auto gate, LoadWeight(backend, host_gate));
   ASSIGN_OR_RETURN(const auto up, LoadWeight(backend, host_up));
   ASSIGN_OR_RETURN(const auto down, LoadWeight(backend, host_down));
-  const FeedForwardBlock block{up.get(), up.get(), down.get(), {Gating::kSeparate}};
+  const FeedForwardBlock block{
+      .gate = gate.get(), .up = up.get(), .down = down.get(), .nonlinearity = {Gating::kSeparate}};
 
-  std::vector<HostVector> xs(kTokens);
-  std::vector<std::array<ExpertSlot, 2>> slots(kTokens);
-  std::vector<std::array<uint8_t, kOutputs * SizeOf(kResultType)>> ys(kTokens);
-  std::vector<RoutedToken> tokens(kTokens);
-  for (uint32_t i = 0; i < kTokens; ++i) {
-    xs[i] = RandomFloatVector(kInputs, /*seed=*/i, FloatType::kF16);
-    slots[i] = {{{&block, (2 * i + 1) % kExperts, 0.75F}, {&block, 2 * i % kExperts, -2}}};
+  const uint32_t count = 4 * experts - 3;
+  std::vector<HostVector> xs(count);
+  std::vector<std::array<ExpertSlot, 2>> slots(count);
+  std::vector<std::array<uint8_t, kOutputs * SizeOf(kResultType)>> ys(count);
+  std::vector<RoutedToken> tokens(count);
+  for (uint32_t i = 0; i < count; ++i) {
+    xs[i] = RandomFloatVector(shape.k, /*seed=*/i, FloatType::kF16);
+    slots[i] = {{{&block, (2 * i + 1) % experts, 0.75F}, {&block, 2 * i % experts, -2}}};
     tokens[i] = {.x = xs[i].view(), .slots = slots[i], .y_type = kResultType, .y = ys[i]};
   }
   RETURN_IF_ERROR(lane.RunFeedForward(tokens).status());
   const auto batched = ys;
-  for (uint32_t i = 0; i < kTokens; i += 13) {
+  for (uint32_t i = 0; i < count; i += 13) {
     RETURN_IF_ERROR(lane.RunFeedForward({&tokens[i], 1}).status());
     if (ys[i] != batched[i])
       return absl::InternalError(absl::StrFormat("token %d changes with the grouped kernel", i));
   }
   return CheckOutput(tokens[0], [&](const ResidentWeight& weight) -> const HostWeight& {
+    if (&weight == gate.get()) return host_gate;
     return &weight == up.get() ? host_up : host_down;
   });
 }

@@ -1,5 +1,6 @@
 // Decides which sides of the channels poll rather than sleep. Polling spares a wake-up, which costs
-// more than a GPU's kernel does, but it takes a core. By the channels that have requests in flight:
+// more than a GPU's kernel does, but it takes a core. `pairs` is how many channels may have both
+// sides poll. By the number of channels that have requests in flight:
 //
 //   up to `pairs`         a channel's thread and its client poll
 //   up to 4 * `pairs`     with a GPU, only the client does, so that a lane need not wake it

@@ -31,11 +31,19 @@ TEST(GroupedPlanTest, ItIsForManySmallExpertsWithFewVectorsEach) {
   EXPECT_FALSE(SuitsGroupedKernel(updated, 80, 80, kH100));
 }
 
+TEST(GroupedPlanTest, TheSelfCheckReachesItOnEveryGpu) {
+  for (int gpu = 0; gpu < 4; ++gpu) {
+    const DeviceLimits device = AnyGpu(gpu);
+    const Shape shape = SmallGroupedStack(device);
+    EXPECT_TRUE(SuitsGroupedKernel(JobOf(shape, 1, device), shape.l, shape.l, device)) << gpu;
+  }
+  const Shape shape = SmallGroupedStack(kH100);
+  EXPECT_FALSE(Suits(shape, 2, 2));
+  EXPECT_EQ(JobOf(shape, 1).order.Chains(Units(shape.k)), 2);
+}
+
 // Or they would pass on the narrow kernel alone.
-TEST(GroupedPlanTest, TheSelfCheckAndTheTestsOfManySmallExpertsReachIt) {
-  EXPECT_TRUE(Suits({544, 528, 40}, 40, 40));
-  EXPECT_FALSE(Suits({544, 528, 40}, 2, 2));
-  EXPECT_EQ(JobOf({544, 528, 40}, 1).order.Chains(Units(528)), 2);
+TEST(GroupedPlanTest, TheTestsOfManySmallExpertsReachIt) {
   for (const Shape& shape : {Shape{240, 144, 90}, Shape{330, 240, 90}, Shape{352, 144, 90}})
     EXPECT_TRUE(Suits(shape, 83, 86));
   for (const Shape& shape : {Shape{1536, 2048, 24}, Shape{928, 1104, 40}, Shape{160, 48, 400}}) {
