@@ -87,7 +87,7 @@ ABSL_FLAG(std::string, tls_cert, "", "PEM file of the server's certificate chain
 ABSL_FLAG(std::string, tls_key, "", "PEM file of its private key");
 ABSL_FLAG(std::string, tls_client_ca, "", "PEM file of authorities; callers need a certificate");
 ABSL_FLAG(std::string, token_file, "", "File of the tokens that may use weights, one a line");
-ABSL_FLAG(std::string, admin_token_file, "", "File of the tokens that may also upload and delete");
+ABSL_FLAG(std::string, admin_token_file, "", "File of the tokens that may also change weights");
 ABSL_FLAG(std::string, log_format, "text", "text or json");
 // NOLINTEND
 

@@ -1,6 +1,7 @@
 #include "kernels/bench/device_check.h"
 
 #include <functional>
+#include <string>
 #include <vector>
 
 #include <absl/strings/str_format.h>
@@ -53,9 +54,8 @@ absl::Status CheckDevice(std::string_view device, std::ostream& report) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Lane> lane, opened.backend->NewLane());
   report << "\n       M x K  vectors  top_k  microseconds  GB/s of weights\n";
   for (const Case& each : kCheckedCases) {
-    report << absl::StrFormat("%6dx%-6d %7d %6d ", each.shape.m, each.shape.k, each.vectors,
-                              each.top_k)
-           << std::flush;
+    const std::string shape = absl::StrFormat("%dx%d", each.shape.m, each.shape.k);
+    report << absl::StrFormat("%12s %8d %6d ", shape, each.vectors, each.top_k) << std::flush;
     ASSIGN_OR_RETURN(const double us, CheckAndTime(each, *opened.backend, *lane));
     report << absl::StrFormat("%13.1f %16.1f\n", us, each.bytes() / us / 1e3);
   }
