@@ -142,10 +142,7 @@ class Channel:
 
     def new_bytes(self, size: int) -> NDArray[np.uint8] | None:
         with self._lock:
-            if (array := self.region.new_bytes(size)) is not None:
-                return array
-            self._masks.clear()
-            return self.region.new_bytes(size)
+            return self.region.new_bytes(size, self._allocate)
 
     def submit(self, request: BaseRequest, deadline: float) -> Call | None:
         """None if the channel is closed, or has no room for the request now.
@@ -272,6 +269,7 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def _allocate(self, size: int) -> int:
+        """As the region does, but the copies of masks make way."""
         if offset := self.region.allocate(size):
             return offset
         self._masks.clear()

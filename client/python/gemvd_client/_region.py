@@ -64,9 +64,9 @@ class Region:
         """It takes no lock, as the garbage collector may call it at any moment."""
         self._freed.append((offset, offset + size))
 
-    def new_bytes(self, size: int) -> NDArray[np.uint8] | None:
-        """An array that is freed with its last view, if there is room."""
-        offset = self.allocate(aligned(size)) if size else 0
+    def new_bytes(self, size: int, allocate: Callable[[int], int]) -> NDArray[np.uint8] | None:
+        """An array that is freed with its last view, if `allocate` finds room in this region."""
+        offset = allocate(aligned(size)) if size else 0
         if not offset:
             return None
         self._has_arrays = True
@@ -108,7 +108,7 @@ class MaskCopies:
         used = mask.size + sum(other.size for other, _ in self._kept.values())
         while used > self._capacity:
             used -= self._kept.pop(next(iter(self._kept)))[0].size
-        if (copy := self._region.new_bytes(mask.size)) is None:
+        if (copy := self._region.new_bytes(mask.size, self._region.allocate)) is None:
             return mask
         copy[:] = mask
         self._kept[id(mask)] = mask, copy
