@@ -288,6 +288,7 @@ TEST_P(SearchTest, UpdatesOfEveryRowDoNotGrowTheWeight) {
 
 TEST_P(SearchTest, PinnedMemoryGivesTheSameResultsAlignedOrNot) {
   const SharedPages pages;
+  ASSERT_NE(pages.bytes.data(), MAP_FAILED);
   const MutableBytes region = pages.bytes;
   const LoadedWeight weight = Load(RandomWeight({233, 464}, 9));
   const std::vector<Query> queries = EachKindOfVector(weight);
@@ -319,6 +320,7 @@ TEST_P(SearchTest, PinnedMemoryGivesTheSameResultsAlignedOrNot) {
 TEST_P(SearchTest, PinnedMasksGiveTheSameRowsAlignedOrNot) {
   constexpr uint32_t kM = 600'070;
   const SharedPages pages;
+  ASSERT_NE(pages.bytes.data(), MAP_FAILED);
   const MutableBytes region = pages.bytes;
   ASSERT_OK_AND_ASSIGN(const std::shared_ptr<void> pin, backend().PinHostMemory(region));
   const LoadedWeight weight = Load(RandomWeight({kM, 16}, 10));
